@@ -1,0 +1,1 @@
+"""The GRU scan and the loss as Triton kernels."""
