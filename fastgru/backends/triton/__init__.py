@@ -1,1 +1,23 @@
-"""The GRU scan and the loss as Triton kernels."""
+"""The GRU scan and the loss as Triton kernels. Importing this package imports Triton."""
+
+from functools import partial
+
+from fastgru.backends.triton import layer, recurrence
+from fastgru.backends.triton.launch import INTERPRETED
+from fastgru.backends.triton.layer import new_saved
+from fastgru.backends.triton.loss import loss_backward, loss_forward, product
+from fastgru.backends.triton.recurrence import problem
+
+__all__ = [
+    "INTERPRETED",
+    "loss_backward",
+    "loss_forward",
+    "new_saved",
+    "problem",
+    "product",
+    "scan_backward",
+    "scan_forward",
+]
+
+scan_forward = partial(layer.scan_forward, recurrence)
+scan_backward = partial(layer.scan_backward, recurrence)

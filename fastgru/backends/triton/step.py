@@ -1,0 +1,168 @@
+"""One step's loads and stores, for a tile of rows by hidden units. `layer` has the layouts.
+
+A `tile` is (rows, units, direction, directions), where rows and units broadcast against each
+other in either order. A `timeline` is (offsets, reset, row lengths, steps, batch). Steps are
+counted in the order of the forward walk, and those outside the sequence are dead.
+"""
+
+import triton
+import triton.language as tl
+
+from fastgru.backends.triton.gates import gate_gradients
+from fastgru.backends.triton.primitives import (
+    as_mask,
+    as_operand,
+    for_direction,
+    is_given,
+    load_float,
+    store_float,
+)
+
+
+@triton.jit
+def load_lengths(
+    lengths: tl.tensor, rows: tl.tensor, steps: tl.tensor, batch: tl.tensor
+) -> tl.tensor:
+    """Each row's length, clamped to the sequence. Rows past the batch have length 0."""
+    given = tl.load(lengths + rows, mask=is_given(lengths) & (rows < batch), other=steps)
+    return tl.where(rows < batch, tl.maximum(tl.minimum(given, steps), 0), 0).to(tl.int32)
+
+
+@triton.jit
+def locate(step: tl.tensor, tile: tl.tuple, timeline: tl.tuple) -> tl.tuple:
+    """For each row: its index in (positions, directions), and if it is live, present and reset."""
+    rows, _, direction, directions = tile
+    offsets, reset, lengths, steps, batch = timeline
+    time = for_direction(direction, step, steps - 1 - step)
+    inside = as_mask((step >= 0) & (step < steps))
+    packed = is_given(offsets)
+    offset = tl.load(offsets + time, mask=packed & inside, other=0)
+    position = tl.where(packed, offset, time.to(tl.int64) * batch) + rows
+    live = inside & (time < lengths)
+    present = tl.where(packed, live, inside & (rows < batch))
+    cleared = tl.load(reset + position, mask=is_given(reset) & live, other=0) != 0
+    return position * directions + direction, live, present, cleared
+
+
+@triton.jit
+def locate_states(tile: tl.tuple, batch: tl.tensor, HIDDEN: tl.constexpr) -> tl.tuple:
+    """The tile's offsets in (directions, batch, hidden), and their mask."""
+    rows, units, direction, _ = tile
+    offsets = (direction.to(tl.int64) * batch + rows) * HIDDEN + units
+    return offsets, (rows < batch) & (units < HIDDEN)
+
+
+@triton.jit
+def load_three(pointers: tl.tensor, mask: tl.tensor, STRIDE: tl.constexpr) -> tl.tuple:
+    """The same elements of three consecutive gates."""
+    return (
+        tl.load(pointers, mask=mask, other=0.0),
+        tl.load(pointers + STRIDE, mask=mask, other=0.0),
+        tl.load(pointers + 2 * STRIDE, mask=mask, other=0.0),
+    )
+
+
+@triton.jit
+def load_weights(
+    w_hh: tl.tensor, outputs: tl.tensor, inputs: tl.tensor, HIDDEN: tl.constexpr
+) -> tl.tuple:
+    """For each gate, the weights from the units `inputs` to the units `outputs`."""
+    mask = (outputs < HIDDEN) & (inputs < HIDDEN)
+    return load_three(w_hh + outputs * HIDDEN + inputs, mask, HIDDEN * HIDDEN)
+
+
+@triton.jit
+def as_operands(values: tl.tuple, DTYPE: tl.constexpr, TF32: tl.constexpr) -> tl.tuple:
+    return (
+        as_operand(values[0], DTYPE, TF32),
+        as_operand(values[1], DTYPE, TF32),
+        as_operand(values[2], DTYPE, TF32),
+    )
+
+
+@triton.jit
+def load_biases(b_hh: tl.tensor, units: tl.tensor, HIDDEN: tl.constexpr) -> tl.tuple:
+    r, z, n = load_three(b_hh + units, is_given(b_hh) & (units < HIDDEN), HIDDEN)
+    return r.to(tl.float32), z.to(tl.float32), n.to(tl.float32)
+
+
+@triton.jit
+def load_projected(
+    gates: tl.tensor, place: tl.tuple, units: tl.tensor, HIDDEN: tl.constexpr, SLOTS: tl.constexpr
+) -> tl.tuple:
+    slot = gates + place[0] * (SLOTS * HIDDEN) + units
+    return load_three(slot, place[1] & (units < HIDDEN), HIDDEN)
+
+
+@triton.jit
+def store_step(
+    gates: tl.tensor,
+    output: tl.tensor,
+    opened: tl.tuple,
+    before: tl.tensor,
+    after: tl.tensor,
+    place: tl.tuple,
+    units: tl.tensor,
+    HIDDEN: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    """Write the output and, where there are slots for it, what backward needs."""
+    index, live, present, _ = place
+    visible = tl.where(live, after, 0.0)
+    store_float(output + index * HIDDEN + units, visible, present & (units < HIDDEN))
+    if SLOTS > 3:
+        slot = gates + index * (SLOTS * HIDDEN) + units
+        mask = live & (units < HIDDEN)
+        for gate in tl.static_range(4):
+            store_float(slot + gate * HIDDEN, opened[gate], mask)
+        store_float(slot + 4 * HIDDEN, before, mask)
+
+
+@triton.jit
+def load_saved(
+    saved: tl.tensor,
+    grad_output: tl.tensor,
+    place: tl.tuple,
+    units: tl.tensor,
+    HIDDEN: tl.constexpr,
+) -> tl.tuple:
+    """The five saved slots and the output's gradient, all zero where dead."""
+    mask = place[1] & (units < HIDDEN)
+    slot = saved + place[0] * (5 * HIDDEN) + units
+    r, z, n = load_three(slot, mask, HIDDEN)
+    hidden_n = tl.load(slot + 3 * HIDDEN, mask=mask, other=0.0)
+    state = tl.load(slot + 4 * HIDDEN, mask=mask, other=0.0)
+    incoming = grad_output + place[0] * HIDDEN + units
+    return r, z, n, hidden_n, state, tl.load(incoming, mask=is_given(grad_output) & mask, other=0.0)
+
+
+@triton.jit
+def store_gate_gradients(
+    gate_grads: tl.tensor,
+    loaded: tl.tuple,
+    grad_state: tl.tensor,
+    place: tl.tuple,
+    units: tl.tensor,
+    HIDDEN: tl.constexpr,
+) -> tl.tuple:
+    """Return the hidden product's gradients, and the part of the state's that bypasses it."""
+    index, live, present, _ = place
+    counts = live & (units < HIDDEN)
+    grad = tl.where(counts, grad_state + loaded[5].to(tl.float32), 0.0)
+    grads, bypass = gate_gradients(loaded, grad)
+    slot = gate_grads + index * (4 * HIDDEN) + units
+    for gate in tl.static_range(4):
+        store_float(slot + gate * HIDDEN, grads[gate], present & (units < HIDDEN))
+    return (grads[1], grads[2], grads[3]), tl.where(live, bypass, grad_state)
+
+
+@triton.jit
+def earlier_gradient(bypass: tl.tensor, through_weights: tl.tensor, place: tl.tuple) -> tl.tensor:
+    """The gradient of the state that entered the step at `place`."""
+    _, live, _, cleared = place
+    return tl.where(cleared, 0.0, tl.where(live, bypass + through_weights, bypass))
+
+
+@triton.jit
+def load_state(states: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return load_float(states + offsets, is_given(states) & mask)

@@ -1,0 +1,167 @@
+"""Which GPU kernel serves a call, or whether cuDNN keeps it. Importing this loads no Triton."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import torch
+
+from fastgru.dispatch import table
+from fastgru.seam import Call, Route
+
+BACKEND_OF = {"resident": "triton", "stepped": "triton", "grid": "triton", "cluster": "cuda"}
+KERNELS = tuple(BACKEND_OF)
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+_SELF_CONTAINED = ("resident", "stepped")  # their programs never wait on each other
+_NEAR = 3.0  # doublings; a measurement further away says little about a call
+_MARGIN = 1.05  # a kernel must beat cuDNN by this much, as the call is not the shape measured
+_forced: ContextVar[str | None] = ContextVar("fastgru_kernel", default=None)
+
+
+def choose(call: Call, requested: str) -> Route:
+    """The route under `auto`, `triton` or `cuda`: `torch` for cuDNN, or if there is no other."""
+    return _choose(call, requested, _forced.get())
+
+
+@contextlib.contextmanager
+def force_kernel(kernel: str) -> Iterator[None]:
+    """Choose only this kernel here. Inside `backend(BACKEND_OF[kernel])`, a misfit raises."""
+    if kernel not in KERNELS:
+        raise ValueError(f"unknown kernel {kernel!r}: choose from {', '.join(KERNELS)}")
+    token = _forced.set(kernel)
+    try:
+        yield
+    finally:
+        _forced.reset(token)
+
+
+def reload_tables() -> None:
+    table.find.cache_clear()
+    _choose.cache_clear()
+
+
+def problem(call: Call, kernel: str) -> str | None:
+    """Why that kernel cannot serve the call, or None if it can."""
+    if call.dtype not in DTYPES:
+        return f"no GPU kernel computes in {call.dtype}"
+    if why := triton_problem(call.device):  # the CUDA kernel's products are Triton's too
+        return why
+    from fastgru.backends import triton
+
+    if kernel != "cluster":
+        return triton.problem(call, kernel)
+    cuda = importlib.import_module("fastgru.backends.cuda")
+    return triton.problem(call, "stepped") or cuda.problem(call)
+
+
+@functools.cache
+def triton_problem(device: torch.device) -> str | None:
+    """Why Triton cannot run on the device, or None if it can."""
+    try:
+        from fastgru.backends.triton import INTERPRETED
+    except (ImportError, AttributeError) as error:
+        return f"Triton 3.6 or later is needed ({error})"
+    if device.type != "cuda":
+        serves = INTERPRETED and device.type == "cpu"
+        return None if serves else "Triton needs a CUDA tensor, or TRITON_INTERPRET=1 on the CPU"
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return "the kernels need an NVIDIA card of compute capability 8.0 or later"
+    return None if INTERPRETED else _driver_problem()
+
+
+def describe() -> list[str]:
+    """Lines for `python -m fastgru info`."""
+    lines = [f"Triton: {table.triton_version() or 'not installed'}"]
+    if not torch.cuda.is_available():
+        why = "PyTorch finds none" if torch.version.cuda else "this PyTorch is built without CUDA"
+        return [*lines, f"GPU: {why}"]
+    for index in range(torch.cuda.device_count()):
+        device = torch.device("cuda", index)
+        major, minor = torch.cuda.get_device_capability(device)
+        state = triton_problem(device) or "Triton kernels usable"
+        found = table.find(device)
+        lines.append(f"{device}: {torch.cuda.get_device_name(device)}, sm_{major}{minor}, {state}")
+        lines.append(f"{device} table: {found.path if found else 'none (python -m fastgru tune)'}")
+    return lines
+
+
+@functools.cache
+def _driver_problem() -> str | None:
+    from triton.runtime import driver
+
+    try:
+        driver.active.get_current_target()
+    except Exception as error:  # it builds a C module on first use, and fails in many ways
+        return f"Triton cannot start its CUDA driver ({error})"
+    return None
+
+
+@functools.lru_cache(maxsize=16384)
+def _choose(call: Call, requested: str, forced: str | None) -> Route:
+    if forced or requested == "cuda":
+        kernel = forced or "cluster"
+        why = problem(call, kernel)
+        return Route("torch", why) if why else _route(call, kernel, "it was asked for by name")
+    if why := problem(call, "stepped"):
+        return Route("torch", why)
+
+    found = table.find(call.device)
+    precision = table.precision_of(call.dtype, call.tf32)
+    trusted = found.passed.get(precision, _SELF_CONTAINED) if found else _SELF_CONTAINED
+    usable = [
+        kernel
+        for kernel in ("cluster", "resident", "grid", "stepped")
+        if kernel in trusted
+        and requested in ("auto", BACKEND_OF[kernel])
+        and problem(call, kernel) is None
+    ]
+    may_decline = requested == "auto" and not call.needs_kernel
+    if not usable:
+        if requested == "auto":
+            return Route("torch", "no kernel that fits passed its checks on this card")
+        usable = ["stepped"]
+
+    entry = found.nearest(call) if found else None
+    if found and entry and entry.distance(call) <= _NEAR:
+        seconds = {kernel: entry.seconds[kernel] for kernel in usable if kernel in entry.seconds}
+        if may_decline and table.CUDNN in entry.seconds:
+            seconds[table.CUDNN] = entry.seconds[table.CUDNN] / _MARGIN
+        if seconds:
+            best = min(seconds, key=seconds.__getitem__)
+            reason = (
+                f"the table {found.path} prefers it at {entry.steps} steps, "
+                f"batch {entry.batch}, hidden {entry.hidden}"
+            )
+            if best == table.CUDNN:
+                return Route("torch", f"cuDNN: {reason}")
+            return _route(call, best, reason)
+
+    if not may_decline:
+        reason = "cuDNN cannot serve this call" if requested == "auto" else "Triton was asked for"
+        return _route(call, usable[0], reason)
+    for kernel in usable:
+        if reason_to_win := _expected_win(call, kernel):
+            return _route(call, kernel, reason_to_win)
+    return Route("torch", "no table covers this call, and no kernel is sure to beat cuDNN on it")
+
+
+def _expected_win(call: Call, kernel: str) -> str | None:
+    """Without measurements: why the kernel should beat cuDNN, going by the launches of each."""
+    if call.dtype == torch.float32 and not call.tf32:
+        return None  # without tensor cores the products decide, and cuDNN's are tuned
+    if call.batch * call.input_size * call.hidden > 2**24:
+        return None  # likewise once a step's share of the projection outlasts a launch
+    cudnn_persists = not call.ragged and call.hidden <= (128 if call.training else 192)
+    if kernel == "resident" and not cudnn_persists:
+        return "it takes one launch where cuDNN takes some for each step"
+    small_step = call.hidden <= 512 and call.batch * call.hidden <= 2**15
+    if kernel == "stepped" and call.hidden > 192 and call.directions == 2 and small_step:
+        return "it takes one launch a step for both directions, where cuDNN takes some for each"
+    return None
+
+
+def _route(call: Call, kernel: str, reason: str) -> Route:
+    return Route(BACKEND_OF[kernel], f"the {kernel} kernel: {reason}", kernel, call.tf32)

@@ -1,0 +1,157 @@
+"""Tables of which GPU kernel passed its checks and which wins where, by card and versions."""
+
+import functools
+import importlib.metadata
+import json
+import math
+import os
+import re
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from fastgru.seam import Call
+
+FORMAT = 1  # raise it when a kernel changes enough to outdate measurements
+SHIPPED = Path(__file__).parent / "tables"
+CUDNN = "cudnn"
+
+
+class Entry(NamedTuple):
+    """Seconds a call for cuDNN and each kernel, on one shape."""
+
+    precision: str
+    training: bool
+    ragged: bool
+    steps: int
+    batch: int
+    hidden: int
+    directions: int
+    seconds: dict[str, float]
+
+    def distance(self, call: Call) -> float:
+        """In doublings. The hidden size matters most, and the number of steps least."""
+        return (
+            2 * abs(math.log2(self.hidden / call.hidden))
+            + abs(math.log2(self.batch * self.directions / (call.batch * call.directions)))
+            + abs(math.log2(self.steps / call.steps)) / 2
+            + 2 * (self.ragged != call.ragged)
+        )
+
+
+class Table(NamedTuple):
+    path: Path
+    passed: dict[str, list[str]]  # the kernels that passed every check, by precision
+    entries: list[Entry]
+
+    def nearest(self, call: Call) -> Entry | None:
+        kind = (precision_of(call.dtype, call.tf32), call.training)
+        alike = (entry for entry in self.entries if (entry.precision, entry.training) == kind)
+        return min(alike, key=lambda entry: entry.distance(call), default=None)
+
+
+def precision_of(dtype: torch.dtype, tf32: bool) -> str:
+    return "tf32" if tf32 and dtype == torch.float32 else str(dtype).removeprefix("torch.")
+
+
+def identity(device: torch.device) -> dict[str, Any]:
+    """What a table's measurements depend on. Patch releases do not count."""
+    on_gpu = device.type == "cuda"
+    return {
+        "format": FORMAT,
+        "card": torch.cuda.get_device_name(device) if on_gpu else "interpreter",
+        "torch": _minor(torch.__version__),
+        "triton": _minor(triton_version() or "none"),
+        "cudnn": (torch.backends.cudnn.version() or 0) // 100 if on_gpu else 0,
+    }
+
+
+def triton_version() -> str | None:
+    """Without importing it. Nightly builds of PyTorch install it under another name."""
+    for name in ("triton", "pytorch-triton"):
+        try:
+            return importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:
+            continue
+    return None
+
+
+def file_name(device: torch.device) -> str:
+    return f"{_card_prefix(device)}{_slug('torch-' + identity(device)['torch'])}.json"
+
+
+def user_directory() -> Path:
+    if chosen := os.environ.get("FASTGRU_TABLES"):
+        return Path(chosen)
+    try:
+        import platformdirs
+    except ImportError:  # a bare checkout, as the GPU report runs from
+        return Path.home() / ".cache" / "fastgru" / "tables"
+    return platformdirs.user_cache_path("fastgru") / "tables"
+
+
+def write(
+    path: Path, device: torch.device, passed: dict[str, list[str]], entries: Iterable[Entry]
+) -> None:
+    rows = [entry._asdict() for entry in entries]
+    write_json(path, {"identity": identity(device), "passed": passed, "entries": rows})
+
+
+def write_json(path: Path, content: object) -> None:
+    """Replace the file in one step, so that no reader and no crash meets half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.getpid()}.tmp")
+    draft.write_text(json.dumps(content, indent=1) + "\n")
+    draft.replace(path)
+
+
+@functools.cache
+def find(device: torch.device) -> Table | None:
+    """The user's table for this card and these versions, else a shipped one."""
+    pattern, wanted = f"{_card_prefix(device)}*.json", identity(device)
+    ignored = []
+    for directory in (user_directory(), SHIPPED):
+        for path in sorted(directory.glob(pattern)):
+            try:
+                content = json.loads(path.read_text())
+                if content["identity"] == wanted:
+                    table = _parse(path, content)
+                    _warn_about([note for note in ignored if note.endswith("damaged")])
+                    return table
+                if directory != SHIPPED:  # a shipped table for other versions is no fault
+                    ignored.append(f"{path} was measured with other versions")
+            except (OSError, ValueError, LookupError, TypeError, AttributeError):
+                ignored.append(f"{path} is damaged")
+    _warn_about(ignored)
+    return None
+
+
+def _parse(path: Path, content: dict[str, Any]) -> Table:
+    entries = [Entry(**row) for row in content["entries"]]
+    for entry in entries:
+        sizes = (entry.steps, entry.batch, entry.hidden, entry.directions)
+        if not all(0 < number < math.inf for number in (*sizes, *entry.seconds.values())):
+            raise ValueError(f"impossible entry {entry}")
+    passed = {precision: list(kernels) for precision, kernels in content["passed"].items()}
+    return Table(path, passed, entries)
+
+
+def _warn_about(ignored: list[str]) -> None:
+    if ignored:
+        advice = "Run `python -m fastgru tune` for a new one."
+        warnings.warn(f"fastgru ignores a table: {'; '.join(ignored)}. {advice}", stacklevel=2)
+
+
+def _card_prefix(device: torch.device) -> str:
+    return _slug(identity(device)["card"]) + "_"
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9.]+", "-", text.lower()).strip("-")
+
+
+def _minor(version: str) -> str:
+    return ".".join(version.split(".")[:2])
