@@ -1,0 +1,33 @@
+"""What the user is told: errors in their input, notes, and text bound for a terminal."""
+
+import re
+import sys
+from importlib.util import find_spec
+from typing import TextIO
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class InputError(ValueError):
+    """A file, folder or option that cannot be used. The message names it and the cause."""
+
+
+def require(*packages: str) -> None:
+    """Fail early, with the remedy, if packages of the extra `translate` are absent."""
+    if missing := [package for package in packages if find_spec(package) is None]:
+        raise ModuleNotFoundError(
+            f"this needs {', '.join(missing)}: install fastgru with its extra 'translate' "
+            "(pip install '.[translate]' in its folder)"
+        )
+
+
+def show(text: str, stream: TextIO | None = None) -> None:
+    """Print a result. A terminal gets control characters spelled out, lest it obey them."""
+    stream = stream or sys.stdout
+    if stream.isatty():
+        text = _CONTROL_CHARACTER.sub(lambda match: repr(match[0])[1:-1], text)
+    print(text, file=stream)
+
+
+def note(text: str) -> None:
+    show(text, sys.stderr)

@@ -1,0 +1,1 @@
+"""One training step and one loop, and the run that `seq2seq train` builds around them."""

@@ -1,0 +1,55 @@
+"""The processes that `torchrun` starts. Without it there is one, and nothing here communicates."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed, nn
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Processes:
+    rank: int = 0
+    count: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """Only the leader reads and writes the model folder, validates and reports."""
+        return self.rank == 0
+
+    def from_leader(self, compute: Callable[[], T]) -> T:
+        box: list[Any] = [compute() if self.leads else None]
+        if self.count > 1:
+            distributed.broadcast_object_list(box, device=torch.device("cpu"))
+        return box[0]
+
+    def total(self, values: list[float]) -> list[float]:
+        if self.count == 1:
+            return values
+        summed = torch.tensor(values, dtype=torch.float64)
+        distributed.all_reduce(summed)
+        return summed.tolist()
+
+    def parallel(self, model: nn.Module) -> nn.Module:
+        return model if self.count == 1 else nn.parallel.DistributedDataParallel(model)
+
+
+@contextmanager
+def join(device: torch.device) -> Iterator[tuple[Processes, torch.device]]:
+    """This process's place among those of `torchrun`, and its own device."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Processes(), device
+        return
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield Processes(distributed.get_rank(), distributed.get_world_size()), device
+    finally:
+        distributed.destroy_process_group()
