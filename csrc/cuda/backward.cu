@@ -1,0 +1,137 @@
+// The backward walk. Each step, every block multiplies the gate gradients of its own units by their
+// weights, which gives one addend of the whole state's gradient, and sends each block its part.
+#include "mailbox.cuh"
+#include "product.cuh"
+
+namespace fastgru {
+
+struct BackwardWalk {
+  Layout layout;
+  const Element* saved;
+  const Element* grad_output;
+  const Element* grad_h_n;
+  Element* gate_grads;
+  Element* grad_h0;
+};
+
+constexpr int kGradientSlots = 4;
+
+// A block alone has twice as many warps as tiles of units, so two warps share a tile's sum.
+constexpr int kSplit = kBlocks == 1 ? 2 : 1;
+constexpr int kAddends = kBlocks * kSplit;
+constexpr int kWarpTiles = kAddends / 2;
+constexpr int kWarpSlices = 3 * kUnits / kSliceElements / kSplit;
+static_assert(kAddends % 2 == 0);
+
+// With two warps on each tensor core, two tiles keep it busy, and travel during the next two.
+constexpr int kGroup = kWarpTiles == 4 && kThreads >= 256 ? 2 : kWarpTiles;
+
+using Addends = PartialSums[kAddends];
+
+struct Shared {
+  Mailbox<Addends, sizeof(Addends)> addends;
+  Operand<3 * kUnits> gradients[kBuffers];  // a warp may start a step while another still multiplies
+};
+
+struct Inputs {
+  Step step;
+  Packed saved[kSavedSlots], grad_output;
+  Word reset;
+};
+
+FASTGRU_INLINE Inputs fetch(const BackwardWalk& walk, const Place& place, unsigned index) {
+  const Layout& layout = walk.layout;
+  const Step later = place.step(layout, index + kPrefetchDistance, !place.direction);
+  const Step step = place.step(layout, index, !place.direction);
+  const unsigned slot = place.prefetched_slot();
+  const bool of_saved = slot < kSavedSlots;
+  place.prefetch_pair(of_saved ? place.at(walk.saved, layout, later, kSavedSlots) + slot * kHidden
+                               : place.at(walk.grad_output, layout, later, 1),
+                      later.live && (of_saved || walk.grad_output));
+  Inputs inputs;
+  inputs.step = step;
+  const Element* saved = place.at(walk.saved, layout, step, kSavedSlots);
+#pragma unroll
+  for (int i = 0; i < kSavedSlots; ++i) inputs.saved[i] = place.load(saved + i * kHidden, step.live);
+  inputs.grad_output =
+      place.load(place.at(walk.grad_output, layout, step, 1), step.live && walk.grad_output);
+  inputs.reset = reset_at(layout, step);
+  return inputs;
+}
+
+// A lane's fragment of the transposed weights: units `unit` and `unit + 1` of the state, against
+// the block's gate gradients from number `first` on.
+FASTGRU_INLINE Words<4> transposed(const Element* w_hh, unsigned rank, unsigned unit, unsigned first) {
+  const unsigned gate = first / kUnits, source = rank * kUnits + first % kUnits;
+  const Element* from = w_hh + ((gate * kHidden + source) * kHidden + unit);
+  Words<4> words{};
+#pragma unroll
+  for (int i = 0; i < 2 * kPerWord; ++i) {
+    const Packed pair = load_run<kPairWords>(from + i * kHidden, unit, is_unit(source + i));
+    const int word = i / kPerWord, shift = i % kPerWord * 16;
+    words.at[2 * word] |= (kPerWord == 2 ? pair.at[0] & 0xffffu : pair.at[0]) << shift;
+    words.at[2 * word + 1] |= (kPerWord == 2 ? pair.at[0] >> 16 : pair.at[kPairWords - 1]) << shift;
+  }
+  return words;
+}
+
+FASTGRU_INLINE void walk_backward(const BackwardWalk& walk) {
+  const Layout& layout = walk.layout;
+  const Place place(layout);
+  Shared& shared = static_shared<Shared>();
+  shared.addends.open();
+
+  const unsigned first_tile = warp_index() / kSplit * kWarpTiles, part = warp_index() % kSplit;
+  const Weights<kWarpTiles, kWarpSlices> weights([&](int tile, int slice) {
+    return transposed(place.of(layout.w_hh), place.rank,
+                      (first_tile + tile) * kTileUnits + 2 * lane_group(),
+                      (part * kWarpSlices + slice) * kSliceElements + 2 * lane_in_group() * kPerWord);
+  });
+
+  Pair grad_state =
+      unpack(place.load(place.at(walk.grad_h_n, layout), walk.grad_h_n && place.in_batch));
+  Inputs now = fetch(walk, place, 0), next = fetch(walk, place, 1);
+
+#pragma unroll 1
+  for (unsigned index = 0; index < place.steps; ++index) {
+    const Gates<Pair> gates = {unpack(now.saved[0]), unpack(now.saved[1]), unpack(now.saved[2]),
+                               unpack(now.saved[3])};
+    const Pair grad = keep_if(now.step.live, grad_state + unpack(now.grad_output));
+    // A dead step's inputs are all zero, and so are these.
+    const Gates<Pair> grads = gate_gradients(gates, unpack(now.saved[4]), grad);
+    const Pair slots[kGradientSlots] = {grads.n, grads.r, grads.z, grads.hidden_n};
+
+    Operand<3 * kUnits>& operand = shared.gradients[index % kBuffers];
+#pragma unroll
+    for (int gate = 0; gate < 3; ++gate) {
+      operand.pair(place.row, gate * kUnits + 2 * place.pair) = place.operand(slots[gate + 1]);
+    }
+    sync_block();  // all gate gradients are written
+
+    PartialSums& addend = shared.addends.message(index)[place.rank * kSplit + part];
+    weights.multiply<kGroup>(operand, part * kWarpSlices, [&](int which, Words<4> sums) {
+      const unsigned tile = first_tile + which;
+      shared.addends.send(index, tile / kBlockTiles, &addend.written(tile % kBlockTiles), sums);
+    });
+
+    // All this happens while the addends are under way.
+    if (place.exists(layout, now.step)) {
+      Element* row = place.at(walk.gate_grads, layout, now.step, kGradientSlots);
+#pragma unroll
+      for (int slot = 0; slot < kGradientSlots; ++slot) place.store(row + slot * kHidden, slots[slot]);
+    }
+    const bool flows = now.step.live && !now.reset;
+    const Pair direct = now.step.live ? keep_if(flows, grad * gates.z) : grad_state;
+    now = next;
+    next = fetch(walk, place, index + 2);
+
+    grad_state = direct + keep_if(flows, total(shared.addends.receive(index), place));
+  }
+
+  if (walk.grad_h0 && place.in_batch) place.store(place.at(walk.grad_h0, layout), grad_state);
+  shared.addends.close();
+}
+
+}  // namespace fastgru
+
+FASTGRU_KERNEL(fastgru_backward, fastgru::BackwardWalk) { fastgru::walk_backward(arguments); }

@@ -1,0 +1,117 @@
+"""Compile a variant with NVRTC, which needs neither a toolkit nor a GPU, and keep it on disk."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fastgru.backends.cuda.variants import KernelError, Variant
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    log: str  # with ptxas's count of registers, spills and shared memory
+
+
+@functools.cache
+def sources() -> Mapping[str, str]:
+    """The kernels' files by name, from inside an installed package or beside a checkout's."""
+    package = Path(__file__).resolve().parents[2]
+    for root in (package / "csrc", package.parent / "csrc"):
+        if (root / "cuda").is_dir():
+            paths = [root / "gates.h", *sorted((root / "cuda").glob("*.cu*"))]
+            return {path.name: path.read_text(encoding="utf-8") for path in paths}
+    raise KernelError(f"the CUDA sources are missing from {package / 'csrc'}")
+
+
+def cubin(variant: Variant, arch: int) -> bytes:
+    """The variant's machine code for `sm_{arch}`, compiled only if the cache lacks it."""
+    directory = cache_directory()
+    if directory is None:
+        return compile_variant(variant, arch).cubin
+    recipe = (_checked(_nvrtc().nvrtcVersion()), variant.source, _options(variant, arch), sources())
+    path = directory / f"{variant.source}-{hashlib.sha256(repr(recipe).encode()).hexdigest()}"
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
+            return stored[_DIGEST_BYTES:]
+    code = compile_variant(variant, arch).cubin
+    with contextlib.suppress(OSError):  # a full or read-only disk costs time, no more
+        _write_atomically(path, hashlib.sha256(code).digest() + code)
+    return code
+
+
+def cache_directory() -> Path | None:
+    if chosen := os.environ.get("FASTGRU_KERNEL_CACHE"):
+        return Path(chosen)
+    try:
+        import platformdirs
+    except ImportError:  # a bare checkout
+        return None
+    return platformdirs.user_cache_path("fastgru") / "kernels"
+
+
+def compile_variant(variant: Variant, arch: int) -> Compiled:
+    nvrtc = _nvrtc()
+    name = f"{variant.source}.cu"
+    files = {file.encode(): text.encode() for file, text in sources().items()}
+    main = files.pop(name.encode())
+    options = [option.encode() for option in _options(variant, arch)]
+    (program,) = _checked(
+        nvrtc.nvrtcCreateProgram(main, name.encode(), len(files), list(files.values()), list(files))
+    )
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        raw_log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        log = raw_log.rstrip(b"\0").decode(errors="replace").strip()
+        if status:
+            raise KernelError(f"NVRTC cannot compile {name} for sm_{arch}: {log or status.name}")
+        return Compiled(_fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _options(variant: Variant, arch: int) -> list[str]:
+    return [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--ptxas-options=-v", *variant.macros]
+
+
+def _nvrtc() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # the first call loads the library
+    except (ImportError, OSError, RuntimeError) as error:
+        raise KernelError(
+            f"NVRTC is missing; it comes with cuda-bindings and nvidia-cuda-nvrtc ({error})"
+        ) from error
+    return nvrtc
+
+
+def _checked(result: tuple[Any, ...]) -> tuple[Any, ...]:
+    if result[0]:
+        raise KernelError(f"NVRTC failed with {result[0].name}")
+    return result[1:]
+
+
+def _fetch(program: Any, get_size: Any, get: Any) -> bytes:
+    (size,) = _checked(get_size(program))
+    buffer = bytearray(size)
+    _checked(get(program, buffer))
+    return bytes(buffer)
+
+
+def _write_atomically(path: Path, data: bytes) -> None:
+    """Another process sees the whole file or none, so that none needs a lock."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{uuid.uuid4().hex}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,130 @@
+"""Check each device primitive on the card, so that a wrong result there points to its cause.
+
+The expected values are computed here. The tests hold the primitives' host version to the same ones.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from fastgru.backends.cuda import driver, variants
+from fastgru.backends.cuda.variants import Variant
+
+_THREADS = 128
+_ROUNDS = 5  # as in probes.cu
+
+
+def check_primitives(device: torch.device | None = None) -> dict[str, bool]:
+    """Whether each primitive that the card has does what its host version does.
+
+    One that cannot run is False, with a warning. A crash fails all later ones: suspect the first.
+    """
+    if device is None:
+        on_gpu = torch.cuda.is_available()
+        device = (
+            torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+        )
+    checks: dict[str, Callable[[torch.device], bool]] = {"activations": _activations}
+    for dtype, name in variants.FORMATS.items():
+        checks[f"rounding_{name}"] = partial(_rounding, dtype)
+        checks[f"mma_{name}"] = partial(_mma, dtype)
+    checks.update(shuffle=_shuffle, shared_memory=_shared_memory)
+    if driver.architecture(device) >= variants.CLUSTER_ARCH:
+        checks.update({f"peer_stores_{n}": partial(_peer_stores, n) for n in (8, 6)})
+
+    passed = dict.fromkeys(checks, False)
+    for name, check in checks.items():
+        try:
+            passed[name] = check(device)
+        except RuntimeError as error:
+            warnings.warn(f"the probe {name} did not run: {error}", stacklevel=2)
+    return passed
+
+
+def _run(variant: Variant, device: torch.device, *given: Tensor) -> Tensor:
+    """Give each thread one row of up to 16 bytes from each tensor; return its 4 words."""
+    threads = len(given[0])
+    words = torch.zeros(threads, 3, 4, dtype=torch.int32, device="cpu")
+    for index, tensor in enumerate(given):
+        row = tensor.contiguous().view(torch.int32)
+        words[:, index, : row.shape[1]] = row
+    found = torch.zeros(threads, 4, dtype=torch.int32, device=device)
+    clusters = threads // (variant.threads * variant.blocks)
+    driver.load(variant, device).launch(clusters, 1, [words.to(device), found])
+    return found.cpu()
+
+
+def _variant(probe: str, dtype: torch.dtype = torch.float16) -> Variant:
+    return Variant("probes", dtype, _THREADS, probe=probe)
+
+
+def _integers(bound: int, *shape: int) -> Tensor:
+    generator = torch.Generator().manual_seed(math.prod(shape))
+    return torch.randint(-bound, bound, shape, generator=generator, dtype=torch.int32)
+
+
+def _close(found: Tensor, expected: Tensor, rtol: float = 0, atol: float = 0) -> bool:
+    values = found.view(torch.float32).double()
+    return torch.allclose(values, expected.double(), rtol, atol, equal_nan=True)
+
+
+def _activations(device: torch.device) -> bool:
+    sizes = torch.logspace(-12, 2, _THREADS - 4, dtype=torch.float32)
+    x = torch.cat([sizes, sizes.new_tensor([0, 1e30, math.inf, math.nan])])
+    x = torch.stack([x, -x], dim=1)
+    expected = torch.cat([x.double().sigmoid(), x.double().tanh()], dim=1)
+    return _close(_run(_variant("activations"), device, x), expected, rtol=2e-5, atol=1e-30)
+
+
+def _rounding(dtype: torch.dtype, device: torch.device) -> bool:
+    x = _integers(2**13, _THREADS, 4).float() / 64  # many lie halfway between two neighbours
+    x[0] = x.new_tensor([math.inf, math.nan, 1e30, 3e-7])
+    if dtype == torch.float32:
+        expected = ((x.view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
+    else:
+        expected = x.to(dtype)
+    return _close(_run(_variant("rounding", dtype), device, x), expected)
+
+
+def _mma(dtype: torch.dtype, device: torch.device) -> bool:
+    per_word = 4 // dtype.itemsize
+    a = _integers(9, 16, 8 * per_word).to(dtype)  # small integers, so that every sum is exact
+    b = _integers(7, 8 * per_word, 8).to(dtype)
+    c = _integers(99, 16, 8).float()
+
+    # Lane 4g + t. The comment on `mma` in primitives.cuh has the same layouts in words.
+    a_lanes = a.view(2, 8, 2, 4, per_word).permute(1, 3, 2, 0, 4).reshape(32, -1)
+    b_lanes = b.view(2, 4, per_word, 8).permute(3, 1, 0, 2).reshape(32, -1)
+
+    def c_lanes(matrix: Tensor) -> Tensor:
+        return matrix.view(2, 8, 4, 2).permute(1, 2, 0, 3).reshape(32, 4)
+
+    found = _run(_variant("mma", dtype)._replace(threads=32), device, a_lanes, b_lanes, c_lanes(c))
+    return _close(found, c_lanes(a.double() @ b.double() + c))
+
+
+def _shuffle(device: torch.device) -> bool:
+    words, lanes = _integers(2**30, _THREADS, 4), _integers(16, _THREADS, 4) + 16
+    expected = words.view(-1, 32, 4).gather(1, lanes.view(-1, 32, 4).long()).view(-1, 4)
+    return torch.equal(_run(_variant("shuffle"), device, words, lanes), expected)
+
+
+def _shared_memory(device: torch.device) -> bool:
+    words = _integers(2**30, _THREADS, 4)
+    variant = _variant("shared_memory")._replace(shared_fragments=32)  # past the default 48 KiB
+    return torch.equal(_run(variant, device, words), words[torch.arange(_THREADS) ^ 1].flip(0))
+
+
+def _peer_stores(blocks: int, device: torch.device) -> bool:
+    words = _integers(2**30, 2, blocks, _THREADS, 4)  # two clusters
+    sender = (torch.arange(_THREADS) - 1) % _THREADS
+    senders_block = (torch.arange(blocks)[:, None] - sender) % blocks
+    expected = words
+    for _ in range(_ROUNDS):
+        expected = expected[:, senders_block, sender]
+    found = _run(_variant("peer_stores")._replace(blocks=blocks), device, words.view(-1, 4))
+    return torch.equal(found, expected.reshape(-1, 4))
