@@ -1,0 +1,20 @@
+"""A faster drop-in for `torch.nn.GRU`, and fused cross-entropy losses."""
+
+from fastgru import functional
+from fastgru.conversion import convert, revert
+from fastgru.dispatch import backend
+from fastgru.linear_loss import linear_cross_entropy
+from fastgru.loss import masked_cross_entropy
+from fastgru.modules import GRU, GRUCell, explain
+
+__all__ = [
+    "GRU",
+    "GRUCell",
+    "backend",
+    "convert",
+    "explain",
+    "functional",
+    "linear_cross_entropy",
+    "masked_cross_entropy",
+    "revert",
+]

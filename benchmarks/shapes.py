@@ -1,0 +1,31 @@
+"""The GRU shapes that the benchmarks time, each modelled on a real use."""
+
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    name: str
+    steps: int
+    batch: int
+    input: int
+    hidden: int
+    layers: int = 1
+    bidirectional: bool = False
+    ragged: bool = False
+
+
+SHAPES = [
+    Shape("textbook", 10, 64, 32, 32, 2),  # Dive into Deep Learning encoder
+    Shape("stream-small", 1, 1, 64, 64, 1),  # one frame of a streaming model
+    Shape("stream", 1, 1, 256, 256, 1),  # DeepFilterNet frame
+    Shape("denoise", 611, 33, 8, 8, 1),  # GTCRN
+    Shape("rollout", 1, 384, 64, 64, 1),  # MAPPO acting
+    Shape("policy", 10, 960, 64, 64, 1),  # MAPPO update
+    Shape("series", 200, 16, 64, 64, 1),  # time-series forecasting
+    Shape("tagger", 100, 32, 128, 128, 1, bidirectional=True, ragged=True),  # sequence labelling on packed input
+    Shape("language", 35, 20, 200, 200, 2),  # PyTorch word language model example
+    Shape("pitch", 500, 1, 384, 256, 1, bidirectional=True),  # RMVPE
+    Shape("suppress", 200, 32, 384, 384, 1),  # RNNoise (shorter clips and a smaller batch)
+    Shape("translate", 30, 128, 256, 512, 1, ragged=True),  # Multi30k translation
+    Shape("wide", 35, 20, 1024, 1024, 1),  # large language model layer
+]

@@ -1,0 +1,97 @@
+"""The C++ backend. The extension reads any strides and checks every tensor that it is given."""
+
+import importlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, get_num_threads
+
+from fastgru.seam import Layout, Needs, Route, Targets
+
+extension: Any = None
+problem: str | None = None
+try:
+    extension = importlib.import_module("fastgru._cpu")
+except ImportError as error:
+    _note = Path(__file__).parents[1] / "build_problem.txt"
+    _cause = _note.read_text().strip() if _note.exists() else error
+    problem = f"the C++ extension is not available: {_cause}"
+
+_SAVED_PLANES = 5  # r, z, n, the candidate's hidden product, the previous state
+
+
+def new_saved(x: Tensor, hidden: int, directions: int) -> Tensor:
+    positions = x.numel() // x.shape[-1]
+    return x.new_empty((directions, _SAVED_PLANES, positions, hidden), dtype=torch.float32)
+
+
+def scan_forward(
+    x: Tensor,
+    h0: Tensor | None,
+    weights: Sequence[Tensor],
+    directions: int,
+    layout: Layout,
+    route: Route,
+    saved: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    steps, batch, offsets, lengths, reset = layout
+    hidden = weights[1].shape[1]
+    if offsets is None:
+        output = x.new_empty(steps, batch, directions * hidden)
+    else:
+        output = x.new_empty(x.shape[0], directions * hidden)
+    h_n = x.new_empty(directions, batch, hidden)
+    extension.scan_forward(
+        x, h0, weights, directions, lengths, reset, output, h_n, saved, get_num_threads()
+    )
+    return output, h_n
+
+
+def step(x: Tensor, state: Tensor | None, weights: Sequence[Tensor], hidden: int) -> Tensor:
+    """One step of inference on (batch, features): adding a time axis would cost as much again."""
+    output = x.new_empty(x.shape[0], hidden)
+    extension.scan_forward(x, state, weights, 1, None, None, output, None, None, get_num_threads())
+    return output
+
+
+def scan_backward(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    directions: int,
+    layout: Layout,
+    route: Route,
+    saved: Tensor,
+    grad_output: Tensor | None,
+    grad_h_n: Tensor | None,
+    needs: Needs,
+) -> tuple[Tensor | None, Tensor | None, list[Tensor]]:
+    # The kernel accumulates in the float32 of `saved`; autograd rounds to the inputs' dtype.
+    new = saved.new_empty
+    grad_x = new(x.shape) if needs.input else None
+    grad_h0 = new(directions, layout.batch, saved.shape[-1]) if needs.state else None
+    grad_weights = [new(weight.shape) for weight in weights] if needs.weights else []
+    extension.scan_backward(
+        *(x, weights, directions, layout.lengths, layout.reset, saved),
+        *(grad_output, grad_h_n, grad_x, grad_h0, grad_weights, get_num_threads()),
+    )
+    return grad_x, grad_h0, grad_weights
+
+
+def loss_forward(logits: Tensor, targets: Targets) -> Tensor:
+    stats = logits.new_empty((4, logits.shape[0]), dtype=torch.float32)
+    extension.loss_forward(logits, *targets, stats, get_num_threads())
+    return stats
+
+
+def loss_backward(
+    logits: Tensor, targets: Targets, stats: Tensor, scale: Tensor, out: Tensor
+) -> None:
+    extension.loss_backward(logits, *targets, stats, scale, out, get_num_threads())
+
+
+def product(
+    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
+) -> None:
+    extension.product(a, b, out, bias, accumulate, get_num_threads())

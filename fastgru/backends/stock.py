@@ -1,0 +1,53 @@
+"""The `torch` backend: `nn.GRU`'s own operator over all layers at once."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from fastgru.backends import reference
+
+
+def gru(
+    x: Tensor,
+    h0: Tensor,
+    weights: Sequence[Tensor],
+    options: tuple[bool, int, float, bool, bool],
+    batch_sizes: Tensor | None,
+    lengths: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """`options` are bias, layers, dropout, training and bidirectional; `lengths` is on the host."""
+    h0, weights = h0.contiguous(), list(weights)  # cuDNN refuses a sliced state
+    if batch_sizes is not None:
+        return torch.gru(x, batch_sizes, h0, weights, *options)
+    if lengths is None:
+        return torch.gru(x, h0, weights, *options, False)
+    data, batch_sizes, order, inverse = pack_padded_sequence(x, lengths, enforce_sorted=False)
+    data, h_n = torch.gru(data, batch_sizes, h0[:, order], weights, *options)
+    packed = PackedSequence(data, batch_sizes, order)
+    return pad_packed_sequence(packed, total_length=x.shape[0])[0], h_n[:, inverse]
+
+
+class SecondOrder(torch.autograd.Function):
+    """Passes on cuDNN's results, and takes `recompute` in their place for a double backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        recompute: Callable[..., Sequence[Tensor]],
+        output: Tensor,
+        h_n: Tensor,
+        *inputs: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        ctx.recompute = recompute
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs)
+        return output.detach(), h_n.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            return None, None, None, *reference.gradients(ctx.recompute, ctx.saved_tensors, grads)
+        return None, *grads, *[None] * (len(ctx.needs_input_grad) - 3)

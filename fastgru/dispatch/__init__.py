@@ -1,0 +1,165 @@
+"""Which backend serves a call, and why. Nothing else decides."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.compiler import is_compiling
+
+from fastgru.backends import cpu
+from fastgru.dispatch import context
+from fastgru.seam import Call, Layout, Route
+
+BACKENDS = ("auto", "torch", "cpu", "triton", "cuda")
+LOOP = "loop"  # the `torch` backend's kernel for what nn.GRU cannot do
+_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_CPU = Route("cpu", "the C++ kernel serves CPU tensors")
+
+
+def _known(name: str, source: str) -> str:
+    if name not in BACKENDS:
+        raise ValueError(f"{source} must be one of {', '.join(BACKENDS)}; got {name!r}")
+    return name
+
+
+class _Request(threading.local):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+_request = _Request(_known(os.environ.get("FASTGRU_BACKEND") or "auto", "FASTGRU_BACKEND"))
+
+
+@contextlib.contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Use one backend for this thread's calls. A call that it cannot serve raises."""
+    previous, _request.name = _request.name, _known(name, "backend")
+    # Autograd's own threads would recompute a checkpoint without seeing the request.
+    threaded = name == "auto" and torch.autograd.is_multithreading_enabled()
+    try:
+        with torch.autograd.set_multithreading_enabled(threaded):
+            yield
+    finally:
+        _request.name = previous
+
+
+def _refusal(x: Tensor, tensors: Sequence[Tensor | None], requested: str) -> str | None:
+    """Why no kernel of the requested backend can take these tensors."""
+    if requested == "torch":
+        return "the torch backend was requested"
+    if reason := context.obstacle(tensors):
+        return reason
+    if x.dtype not in _KERNEL_DTYPES:
+        return f"no kernel computes in {x.dtype}"
+    if x.is_cpu:
+        if requested == "auto" or requested == "cpu":
+            return cpu.problem
+        interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+        if not interpreted:
+            return "the tensors are on the CPU"
+        return "Triton's interpreter has no bfloat16" if _misread(x, requested) else None
+    if requested == "cpu" or not x.is_cuda or torch.version.hip:
+        return f"the tensors are on {x.device}"
+    return None
+
+
+def _misread(x: Tensor, requested: str) -> bool:
+    return requested == "triton" and x.dtype is torch.bfloat16
+
+
+def _fall_back(reason: str, requested: str, kernel: str = "") -> Route:
+    if requested != "auto" and requested != "torch":
+        raise RuntimeError(f"the {requested} backend cannot serve this call: {reason}")
+    return Route("torch", reason, kernel)
+
+
+@context.constant_when_compiled
+def _tf32(is_cell: bool) -> bool:
+    """Stock's cell follows the matmul flag, and its GRU follows cuDNN's."""
+    flags = torch.backends.cuda.matmul if is_cell else torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+    return bool(flags.fp32_precision == "tf32")
+
+
+@context.constant_when_compiled
+def _triton_problem(device: torch.device, dtype: torch.dtype) -> str | None:
+    from fastgru.dispatch import gpu
+
+    route = gpu.choose(Call(device, dtype, 1, 1, 1, 1, 1, False, False, False, True), "triton")
+    return route.reason if route.backend == "torch" else None
+
+
+def choose_kernel(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    directions: int,
+    layout: Layout,
+    requested: str,
+    training: bool,
+    tf32: bool,
+    needs_kernel: bool,
+) -> Route:
+    """The route of a call that `_refusal` has passed."""
+    if x.is_cpu and (requested == "auto" or requested == "cpu"):
+        return _CPU
+    from fastgru.dispatch import gpu
+
+    sizes = (layout.steps, layout.batch, x.shape[-1], weights[1].shape[1], directions)
+    ragged = layout.lengths is not None
+    call = Call(x.device, x.dtype, *sizes, ragged, training, tf32, needs_kernel)
+    route = gpu.choose(call, requested)
+    if route.backend == "torch":
+        return _fall_back(route.reason, requested, LOOP if needs_kernel else "")
+    return route
+
+
+def choose(
+    x: Tensor,
+    h0: Tensor | None,
+    weights: Sequence[Tensor],
+    directions: int,
+    layout: Layout,
+    training: bool,
+    beyond_stock: bool,
+    is_cell: bool = False,
+) -> Route:
+    """The route of a GRU call. `beyond_stock` says that `nn.GRU` has no way to serve it.
+
+    Under `torch.compile` the sizes may be symbolic, so a GPU route only carries the requested
+    name, and the registered operator calls `choose_kernel` when it runs.
+    """
+    requested = _request.name
+    reason = _refusal(x, (x, h0, *weights), requested)
+    if reason is None and not (layout.batch and x.shape[-1] and weights[1].shape[1]):
+        # Nothing to compute, so no kernel is bypassed, whichever was requested.
+        return Route("torch", "the batch or a size is zero", LOOP)
+    if reason is None and x.is_cpu and (requested == "auto" or requested == "cpu"):
+        return _CPU
+    if reason is None:
+        tf32 = x.is_cuda and x.dtype is torch.float32 and _tf32(is_cell)
+        if not is_compiling():
+            arguments = (requested, training, tf32, beyond_stock)
+            return choose_kernel(x, weights, directions, layout, *arguments)
+        reason = _triton_problem(x.device, x.dtype)
+        if reason is None:
+            return Route(requested, "chosen when the compiled graph runs", tf32=tf32)
+    loop = beyond_stock or context.obstacle(()) == context.TRANSFORMED
+    return _fall_back(reason, requested, LOOP if loop else "")
+
+
+def choose_loss(x: Tensor, *others: Tensor | None) -> str:
+    """The backend of a loss on `x`. The cuda backend has no loss of its own and uses Triton's."""
+    requested = _request.name
+    reason = _refusal(x, (x, *others), requested)
+    if reason is None:
+        if x.is_cpu and (requested == "auto" or requested == "cpu"):
+            return "cpu"
+        reason = _triton_problem(x.device, x.dtype)
+    return "triton" if reason is None else _fall_back(reason, requested).backend
+
+
+def is_cudnn(route: Route, x: Tensor) -> bool:
+    """Whether `route` ends in an eager call of cuDNN, which has no double backward."""
+    return route.backend == "torch" and x.is_cuda and not (is_compiling() or context.obstacle((x,)))

@@ -1,0 +1,70 @@
+"""What PyTorch is doing around a call, and whether a kernel may read a tensor's memory.
+
+PyTorch has no public names for most of this; the private ones are all used here.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling, is_exporting
+
+any_autocast = torch._C._is_any_autocast_enabled
+
+TRANSFORMED = "a function transform or forward-mode differentiation is active"
+EXPORTED = "the model is being exported or traced"
+INTERCEPTED = "a dispatch mode is watching PyTorch's operators"
+_PLAIN = (Tensor, torch.nn.Parameter)
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without the second that it takes to load Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def obstacle(tensors: Iterable[Tensor | None]) -> str | None:
+    """Why no kernel may run on `tensors` here, if anything stands in the way."""
+    if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return TRANSFORMED
+    compiling = is_compiling()
+    if is_exporting() if compiling else _is_tracing():
+        return EXPORTED
+    if not compiling and _len_torch_dispatch_stack():
+        return INTERCEPTED
+    for tensor in tensors:
+        if type(tensor) in _PLAIN:
+            if not compiling and tensor.is_neg():
+                return "a tensor is a lazily negated view"
+        elif tensor is not None:
+            return f"{type(tensor).__name__} is a tensor subclass"
+    return None
+
+
+def needs_reference(grads: Iterable[Tensor | None]) -> bool:
+    """Whether this backward pass is itself differentiated, batched or otherwise beyond a kernel."""
+    return (
+        torch.is_grad_enabled()
+        or obstacle(grads) not in (None, INTERCEPTED)
+        or any(
+            g is not None and (not torch._C._has_storage(g) or g._is_zerotensor()) for g in grads
+        )
+    )
+
+
+def readable(tensor: Tensor) -> Tensor | None:
+    """The values of `tensor`, if Python can look at them without waiting or fixing a graph."""
+    if not tensor.is_cpu or is_compiling() or _is_tracing() or _len_torch_dispatch_stack():
+        return None
+    plain = torch.func.debug_unwrap(tensor)
+    return plain if type(plain) is Tensor else None
+
+
+def assert_later(holds: Tensor, message: str) -> None:
+    """Fail unless all of `holds` is true, without waiting for its device."""
+    if not _is_tracing() and not _are_functorch_transforms_active():
+        torch._assert_async(holds.all(), message)
