@@ -28,16 +28,18 @@ class Entry(NamedTuple):
     ragged: bool
     steps: int
     batch: int
+    input_size: int
     hidden: int
     directions: int
     seconds: dict[str, float]
 
     def distance(self, call: Call) -> float:
-        """In doublings. The hidden size matters most, and the number of steps least."""
+        """In doublings. The hidden size matters most, and the input size least."""
         return (
             2 * abs(math.log2(self.hidden / call.hidden))
             + abs(math.log2(self.batch * self.directions / (call.batch * call.directions)))
             + abs(math.log2(self.steps / call.steps)) / 2
+            + abs(math.log2(self.input_size / call.input_size)) / 4
             + 2 * (self.ragged != call.ragged)
         )
 
@@ -132,7 +134,7 @@ def find(device: torch.device) -> Table | None:
 def _parse(path: Path, content: dict[str, Any]) -> Table:
     entries = [Entry(**row) for row in content["entries"]]
     for entry in entries:
-        sizes = (entry.steps, entry.batch, entry.hidden, entry.directions)
+        sizes = (entry.steps, entry.batch, entry.input_size, entry.hidden, entry.directions)
         if not all(0 < number < math.inf for number in (*sizes, *entry.seconds.values())):
             raise ValueError(f"impossible entry {entry}")
     passed = {precision: list(kernels) for precision, kernels in content["passed"].items()}

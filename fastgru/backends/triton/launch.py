@@ -52,7 +52,7 @@ class Kernel:
         self.function = function
         self.parameters = inspect.signature(function.fn).parameters
         self.constants = {name: constants[name] for name in self.parameters if name.isupper()}
-        self.options = {"sanitize_overflow": False, **options}
+        self.options = {"sanitize_overflow": False, "enable_fp_fusion": True, **options}
         self._constant_values = tuple(self.constants.values())
         self._binaries: dict[tuple[object, ...], CompiledKernel] = {}
 

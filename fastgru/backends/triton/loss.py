@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastgru.backends.triton.launch import INTERPRETED, Kernel, or_null
+from fastgru.backends.triton.launch import Kernel, or_null
 from fastgru.backends.triton.primitives import is_given, load_float, loop_bound, store_float
 from fastgru.backends.triton.tiles import ceil_div, padded
 from fastgru.seam import Targets
@@ -26,7 +26,7 @@ def loss_forward(logits: Tensor, targets: Targets) -> Tensor:
         (logits, targets.classes, stats, or_null(targets.lengths, torch.int64)),
         (*_sizes(logits, targets), targets.steps, targets.ignore_index),
     )
-    if INTERPRETED:  # the interpreter skips device asserts
+    if logits.is_cpu:  # the interpreter skips device asserts
         chosen = targets.classes[stats[1] != 0]
         if (bad := chosen[(chosen < 0) | (chosen >= classes)]).numel():
             raise IndexError(f"Target {int(bad[0])} is out of bounds for {classes} classes")

@@ -44,7 +44,7 @@ def as_operand(value: tl.tensor, DTYPE: tl.constexpr, TF32: tl.constexpr) -> tl.
             "cvt.rna.tf32.f32 $0, $1;", "=r,r", [value], dtype=tl.float32, is_pure=True, pack=1
         )
     else:
-        rounded = _round_off_bits(value, 13)
+        rounded = _drop_bits(value, 13, 1 << 12)
     return rounded
 
 
@@ -52,20 +52,35 @@ def as_operand(value: tl.tensor, DTYPE: tl.constexpr, TF32: tl.constexpr) -> tl.
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
     if not ON_GPU:  # the interpreter multiplies bfloat16's bits as integers
         left, right = left.to(tl.float32), right.to(tl.float32)
+        if TF32:  # and ignores the precision
+            left, right = _drop_bits(left, 13, 0), _drop_bits(right, 13, 0)
     return tl.dot(left, right, total, input_precision="tf32" if TF32 else "ieee")
+
+
+@triton.jit
+def spread_out(product: tl.tensor) -> tl.tensor:
+    """The same values, out of the tensor cores' layout.
+
+    Left alone, that layout spreads over the whole step, and each load and store then needs its own
+    trip through shared memory. It cannot pass a split; adding zero keeps the split from folding.
+    """
+    ROWS: tl.constexpr = product.shape[0]
+    COLUMNS: tl.constexpr = product.shape[1]
+    even, odd = tl.split(tl.reshape(product, ROWS, COLUMNS // 2, 2))
+    return tl.reshape(tl.join(even + 0.0, odd + 0.0), ROWS, COLUMNS)
 
 
 @triton.jit
 def _narrow(value: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if not ON_GPU and DTYPE.is_bf16():  # the interpreter would truncate
-        bits = _round_off_bits(value.to(tl.float32), 16).to(tl.uint32, bitcast=True)
+        bits = _drop_bits(value.to(tl.float32), 16, 1 << 15).to(tl.uint32, bitcast=True)
         value = (bits >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
     return value.to(DTYPE)
 
 
 @triton.jit
-def _round_off_bits(value: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    bits = (value.to(tl.uint32, bitcast=True) + (1 << (COUNT - 1))) >> COUNT << COUNT
+def _drop_bits(value: tl.tensor, COUNT: tl.constexpr, ROUNDING: tl.constexpr) -> tl.tensor:
+    bits = (value.to(tl.uint32, bitcast=True) + ROUNDING) >> COUNT << COUNT
     return tl.where(value == value, bits.to(tl.float32, bitcast=True), float("nan"))
 
 

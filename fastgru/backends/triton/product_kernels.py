@@ -118,21 +118,23 @@ def weight_gradients(
     extent = (first, tl.minimum(span, positions - first), lengths, batch)
     rows = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None]
     grads = gate_grads + direction * (4 * HIDDEN) + rows
+    grad_stride = DIRECTIONS * 4 * HIDDEN
+    in_rows = rows < 3 * HIDDEN
     own = tl.program_id(2).to(tl.int64) * (INPUT_SIZE + 3 * HIDDEN * (HIDDEN + 1))
-    sizes: tl.constexpr = (HIDDEN, DIRECTIONS, PADDED, ROWS, COLUMNS, DEPTH, TF32)
     if tile < INPUT_TILES:
         weight = for_direction(direction, w_ih_forward, w_ih_reverse)
         bias = for_direction(direction, b_ih_forward, b_ih_reverse)
         into = (weight, bias, partials, own, _input_weight_row(rows, HIDDEN))
-        _sum_span(into, grads, x, tile, rows, extent, FEATURES, FEATURES, *sizes)
-    else:
+        factors = (grads, grad_stride, in_rows, x, FEATURES)
+        _sum_span(into, factors, tile, extent, FEATURES, HIDDEN, PADDED, COLUMNS, DEPTH, TF32)
+    if tile >= INPUT_TILES:  # with `else`, the two loops would not share their shared memory
         weight = for_direction(direction, w_hh_forward, w_hh_reverse)
         bias = for_direction(direction, b_hh_forward, b_hh_reverse)
         into = (weight, bias, partials, own + INPUT_SIZE, rows)
         states = saved + (direction * 5 + 4) * HIDDEN
-        STRIDE: tl.constexpr = DIRECTIONS * 5 * HIDDEN
+        factors = (grads + HIDDEN, grad_stride, in_rows, states, DIRECTIONS * 5 * HIDDEN)
         tile -= INPUT_TILES
-        _sum_span(into, grads + HIDDEN, states, tile, rows, extent, HIDDEN, STRIDE, *sizes)
+        _sum_span(into, factors, tile, extent, HIDDEN, HIDDEN, PADDED, COLUMNS, DEPTH, TF32)
 
 
 @triton.jit
@@ -180,17 +182,12 @@ def _store_piece(
 @triton.jit
 def _sum_span(
     into: tl.tuple,
-    grads: tl.tensor,
-    inputs: tl.tensor,
+    factors: tl.tuple,
     tile: tl.tensor,
-    rows: tl.tensor,
     extent: tl.tuple,
     WIDTH: tl.constexpr,
-    STRIDE: tl.constexpr,
     HIDDEN: tl.constexpr,
-    DIRECTIONS: tl.constexpr,
     PADDED: tl.constexpr,
-    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     TF32: tl.constexpr,
@@ -198,8 +195,8 @@ def _sum_span(
     """One tile of `grads.T @ inputs` or, past its last column, of the sum of `grads`."""
     weight, bias, partials, own, weight_rows = into
     first, count, lengths, batch = extent
-    in_rows = rows < 3 * HIDDEN
-    GRAD_STRIDE: tl.constexpr = DIRECTIONS * 4 * HIDDEN
+    grads, grad_stride, in_rows, inputs, input_stride = factors
+    ROWS: tl.constexpr = grads.shape[0]
     if tile * COLUMNS < WIDTH:
         columns = tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
@@ -209,9 +206,9 @@ def _sum_span(
             if PADDED:  # a dead position's gradient is zero, but zero times NaN is not
                 position = first + down
                 live &= position // batch < tl.load(lengths + position % batch)
-            left_tile = grads + (first + across).to(tl.int64) * GRAD_STRIDE
+            left_tile = grads + (first + across).to(tl.int64) * grad_stride
             left = tl.load(left_tile, mask=in_rows & (across < count), other=0.0)
-            right_tile = inputs + (first + down).to(tl.int64) * STRIDE + columns
+            right_tile = inputs + (first + down).to(tl.int64) * input_stride + columns
             right = tl.load(right_tile, mask=live & (columns < WIDTH), other=0.0)
             total = dot(as_operand(left, left.dtype, TF32), right, total, TF32)
         elements = weight_rows.to(tl.int64) * WIDTH + columns
@@ -220,7 +217,7 @@ def _sum_span(
         lanes = tl.zeros((ROWS, DEPTH), tl.float32)
         for start in range(0, loop_bound(count), DEPTH):
             steps = start + tl.arange(0, DEPTH)[None, :]
-            terms = grads + (first + steps).to(tl.int64) * GRAD_STRIDE
+            terms = grads + (first + steps).to(tl.int64) * grad_stride
             lanes += load_float(terms, in_rows & (steps < count))
         sums = tl.sum(lanes, 1, keep_dims=True)
         _store_sum(bias, partials, own + 3 * HIDDEN * WIDTH, weight_rows, sums, in_rows)

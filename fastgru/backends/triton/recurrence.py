@@ -143,5 +143,6 @@ def _kernel(
         constants,
         num_warps=tiling.warps,
         num_stages=tiles.STAGES,
+        maxnreg=255,  # or the assembler spills to make room for a second program
         launch_cooperative_grid=cooperative,
     )

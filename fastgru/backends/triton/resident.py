@@ -1,6 +1,6 @@
 """The resident kernel: a program holds all of w_hh on chip and walks a few rows through time.
 
-Tiles are units by rows, which puts the weights on the long side of the tensor cores' products.
+Products are taken transposed, which puts the weights on the long side of the tensor cores.
 The loops are `while` loops, out of which the compiler hoists the weights into registers.
 """
 
@@ -13,6 +13,7 @@ from fastgru.backends.triton.primitives import (
     dot,
     for_direction,
     is_given,
+    spread_out,
     store_float,
 )
 from fastgru.backends.triton.step import (
@@ -26,6 +27,7 @@ from fastgru.backends.triton.step import (
     load_weights,
     locate,
     locate_states,
+    own_tile,
     store_gate_gradients,
     store_step,
 )
@@ -53,11 +55,11 @@ def resident_forward(
     TF32: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = gates.dtype.element_ty
-    tile = _own_tile(ROWS, UNITS)
+    tile = own_tile(ROWS, UNITS)
     rows, units, direction, _directions = tile
     timeline = (offsets, reset, load_lengths(lengths, rows, steps, batch), steps, batch)
     w_hh = for_direction(direction, w_forward, w_reverse)
-    weights = load_weights(w_hh, units, tl.arange(0, UNITS)[None, :], HIDDEN)
+    weights = load_weights(w_hh, tl.arange(0, UNITS)[:, None], units, HIDDEN)
     weights = as_operands(weights, DTYPE, TF32)
     biases = load_biases(for_direction(direction, b_forward, b_reverse), units, HIDDEN)
     own, owned = locate_states(tile, batch, HIDDEN)
@@ -70,11 +72,12 @@ def resident_forward(
         upcoming = load_projected(gates, locate(step + 1, tile, timeline), units, HIDDEN, SLOTS)
         place = locate(step, tile, timeline)
         before = tl.where(place[3], 0.0, state)
-        operand = as_operand(before, DTYPE, TF32)
+        operand = as_operand(before, DTYPE, TF32).T
+        zeros = tl.zeros((UNITS, ROWS), tl.float32)
         hidden = (
-            dot(weights[0], operand, tl.broadcast_to(biases[0], UNITS, ROWS), TF32),
-            dot(weights[1], operand, tl.broadcast_to(biases[1], UNITS, ROWS), TF32),
-            dot(weights[2], operand, tl.broadcast_to(biases[2], UNITS, ROWS), TF32),
+            spread_out(dot(weights[0], operand, zeros, TF32).T) + biases[0],
+            spread_out(dot(weights[1], operand, zeros, TF32).T) + biases[1],
+            spread_out(dot(weights[2], operand, zeros, TF32).T) + biases[2],
         )
         opened, after = open_gates(projected, hidden, before)
         store_step(gates, output, opened, before, after, place, units, HIDDEN, SLOTS)
@@ -104,11 +107,11 @@ def resident_backward(
     TF32: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = saved.dtype.element_ty
-    tile = _own_tile(ROWS, UNITS)
+    tile = own_tile(ROWS, UNITS)
     rows, units, direction, _directions = tile
     timeline = (offsets, reset, load_lengths(lengths, rows, steps, batch), steps, batch)
     w_hh = for_direction(direction, w_forward, w_reverse)
-    transposed = load_weights(w_hh, tl.arange(0, UNITS)[None, :], units, HIDDEN)
+    transposed = load_weights(w_hh, units, tl.arange(0, UNITS)[:, None], HIDDEN)
     transposed = as_operands(transposed, DTYPE, TF32)
     own, owned = locate_states(tile, batch, HIDDEN)
     grad_state = load_state(grad_h_n, own, owned)
@@ -122,14 +125,8 @@ def resident_backward(
         operands = as_operands(grads, DTYPE, TF32)
         through_weights = tl.zeros((UNITS, ROWS), tl.float32)
         for gate in tl.static_range(3):
-            through_weights = dot(transposed[gate], operands[gate], through_weights, TF32)
-        grad_state = earlier_gradient(bypass, through_weights, place)
+            through_weights = dot(transposed[gate], operands[gate].T, through_weights, TF32)
+        grad_state = earlier_gradient(bypass, spread_out(through_weights.T), place)
         loaded = upcoming
         step -= 1
     store_float(grad_h0 + own, grad_state, is_given(grad_h0) & owned)
-
-
-@triton.jit
-def _own_tile(ROWS: tl.constexpr, UNITS: tl.constexpr) -> tl.tuple:
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :]
-    return rows, tl.arange(0, UNITS)[:, None], tl.program_id(2), tl.num_programs(2)

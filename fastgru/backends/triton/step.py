@@ -1,8 +1,8 @@
 """One step's loads and stores, for a tile of rows by hidden units. `layer` has the layouts.
 
-A `tile` is (rows, units, direction, directions), where rows and units broadcast against each
-other in either order. A `timeline` is (offsets, reset, row lengths, steps, batch). Steps are
-counted in the order of the forward walk, and those outside the sequence are dead.
+A `tile` is (rows, units, direction, directions), a `timeline` is (offsets, reset, row lengths,
+steps, batch), and a `place` is what `locate` returns. Steps are counted in the order of the
+forward walk, and those outside the sequence are dead.
 """
 
 import triton
@@ -17,6 +17,13 @@ from fastgru.backends.triton.primitives import (
     load_float,
     store_float,
 )
+
+
+@triton.jit
+def own_tile(ROWS: tl.constexpr, UNITS: tl.constexpr) -> tl.tuple:
+    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    units = tl.program_id(1) * UNITS + tl.arange(0, UNITS)[None, :]
+    return rows, units, tl.program_id(2), tl.num_programs(2)
 
 
 @triton.jit

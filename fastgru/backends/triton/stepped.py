@@ -19,6 +19,7 @@ from fastgru.backends.triton.primitives import (
     dot,
     for_direction,
     is_given,
+    spread_out,
     store_float,
 )
 from fastgru.backends.triton.step import (
@@ -32,6 +33,7 @@ from fastgru.backends.triton.step import (
     load_weights,
     locate,
     locate_states,
+    own_tile,
     store_gate_gradients,
     store_step,
 )
@@ -66,7 +68,7 @@ def stepped_forward(
     TF32: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = gates.dtype.element_ty
-    tile = _own_tile(ROWS, UNITS)
+    tile = own_tile(ROWS, UNITS)
     rows, units, direction, directions = tile
     timeline = (offsets, reset, load_lengths(lengths, rows, steps, batch), steps, batch)
     across, down, zeros = _product_shape(ROWS, UNITS, DEPTH, SPLIT)
@@ -141,7 +143,7 @@ def stepped_backward(
 ) -> None:
     """A turn finishes the later step's product, then starts its own. h0 takes one more turn."""
     DTYPE: tl.constexpr = saved.dtype.element_ty
-    tile = _own_tile(ROWS, UNITS)
+    tile = own_tile(ROWS, UNITS)
     rows, units, direction, _directions = tile
     timeline = (offsets, reset, load_lengths(lengths, rows, steps, batch), steps, batch)
     across, down, zeros = _product_shape(ROWS, UNITS, DEPTH, SPLIT)
@@ -177,13 +179,6 @@ def stepped_backward(
 
 
 @triton.jit
-def _own_tile(ROWS: tl.constexpr, UNITS: tl.constexpr) -> tl.tuple:
-    rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    units = tl.program_id(1) * UNITS + tl.arange(0, UNITS)[None, :]
-    return rows, units, tl.program_id(2), tl.num_programs(2)
-
-
-@triton.jit
 def _resume(
     initial: tl.tensor, carry: tl.tensor, first: tl.tensor, own: tl.tensor, owned: tl.tensor
 ) -> tl.tensor:
@@ -208,7 +203,19 @@ def _product_shape(
 
 @triton.jit
 def _join(total: tl.tensor, SPLIT: tl.constexpr) -> tl.tensor:
-    return total if SPLIT == 1 else tl.sum(total, 0)
+    """Sum the parts. After `tl.sum` every warp would hold, and work on, the whole tile."""
+    if SPLIT > 1:
+        ROWS: tl.constexpr = total.shape[1]
+        UNITS: tl.constexpr = total.shape[2]
+        total = tl.permute(total, 1, 2, 0)
+        for level in tl.static_range(1, SPLIT):
+            if SPLIT >> level:
+                even, odd = tl.split(tl.reshape(total, ROWS, UNITS, SPLIT >> level, 2))
+                total = even + odd
+        total = tl.reshape(total, ROWS, UNITS)
+    else:
+        total = spread_out(total.T).T  # neighbouring units share a thread, which a split allows
+    return total
 
 
 @triton.jit

@@ -24,7 +24,7 @@ class Tiling(NamedTuple):
 
 INTERPRETER = Card(processors=8, shared_bytes=227 * 1024)
 STAGES = 3  # of a pipelined product's operands in shared memory
-STEPPED_TILES = ((16, 16), (32, 16), (16, 32), (32, 32), (64, 32), (64, 64), (128, 64))
+STEPPED_TILES = ((16, 16), (32, 16), (16, 32), (32, 32), (64, 32), (64, 64))
 
 _SHORTEST_DOT = 16
 _OPERAND_REGISTER_BYTES = 128 * 1024  # half of a multiprocessor's registers
@@ -56,12 +56,13 @@ def resident_tiling(
 ) -> Tiling | None:
     """None if the weights do not fit on one multiprocessor."""
     units = padded(hidden)
-    # Fewer rows make a step shorter, for as long as there are idle multiprocessors.
-    rows = 8 if ceil_div(batch, 8) * directions <= card.processors else 16
-    largest = 128 if on_tensor_cores(dtype, tf32) else 64
-    if units > largest or 3 * units * (units + 16) * dtype.itemsize > card.shared_bytes:
+    if not on_tensor_cores(dtype, tf32):
+        return Tiling(8, units, warps=units // 8) if units <= 32 else None
+    if units > 128 or 3 * units * (units + 16) * dtype.itemsize > card.shared_bytes:
         return None
-    return Tiling(rows, units, warps=units // (16 if on_tensor_cores(dtype, tf32) else 8))
+    # Fewer rows make a step shorter while multiprocessors are idle, and need fewer registers.
+    idle = ceil_div(batch, 8) * directions <= card.processors
+    return Tiling(8 if idle or units * dtype.itemsize > 256 else 16, units, warps=units // 16)
 
 
 def stepped_tiling(
@@ -71,24 +72,21 @@ def stepped_tiling(
     for rows, units in STEPPED_TILES:
         if ceil_div(batch, rows) * ceil_div(hidden, units) * directions <= card.processors:
             break
-    return fit_depth(card, dtype, tf32, hidden, rows, units)
-
-
-def fit_depth(
-    card: Card, dtype: torch.dtype, tf32: bool, hidden: int, rows: int, units: int
-) -> Tiling:
-    warps = 8 if rows * units > 2048 else 4
     if not on_tensor_cores(dtype, tf32):
         return Tiling(rows, units, 8 if rows * units > 512 else 4, _SHORTEST_DOT)
+
     budget = card.shared_bytes * 3 // 4  # the rest is for moving tiles between layouts
+    small = rows * units <= 512
     depth = padded(hidden)
     held_bytes = (rows + 3 * units) * depth * dtype.itemsize
-    small = rows * units <= 512
-    if small and held_bytes <= min(budget, _OPERAND_REGISTER_BYTES):
-        warps = 8 if held_bytes > _OPERAND_REGISTER_BYTES // 4 else 4
-    else:
-        streamed_bytes = STAGES * 3 * (rows + units) * dtype.itemsize
-        while depth > _SHORTEST_DOT and depth * streamed_bytes > budget:
+    if not small or held_bytes > min(budget, _OPERAND_REGISTER_BYTES):
+        # Backward streams three pairs of operands. Small tiles keep one stage in registers.
+        streamed_bytes = (STAGES - small) * 3 * (rows + units) * dtype.itemsize
+        # Rows that are not whole vectors are loaded an element at a time, through registers.
+        deepest = depth if hidden * dtype.itemsize % 16 == 0 else 128 if small else 32
+        while depth > deepest or (depth > _SHORTEST_DOT and depth * streamed_bytes > budget):
             depth //= 2
-    split = warps if small and depth >= warps * _SHORTEST_DOT else 1
-    return Tiling(rows, units, warps, depth, split)
+    if not small:
+        return Tiling(rows, units, 8, depth)
+    warps = 8 if depth * dtype.itemsize >= 512 or (depth >= 128 and depth < hidden) else 4
+    return Tiling(rows, units, warps, depth, warps if depth >= warps * _SHORTEST_DOT else 1)

@@ -1,0 +1,112 @@
+"""Check the kernels on a GPU, time them beside cuDNN, and say which targets hold.
+
+Needs only PyTorch and Triton. Each part takes under 8 minutes, and adds to one JSON file.
+"""
+
+import argparse
+import hashlib
+import json
+import platform
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+from benchmarks.gpu_report import targets
+from benchmarks.gpu_report.parts import PARTS, TIMED_PRECISIONS, Parts
+from fastgru.dispatch import gpu, table
+from fastgru.tools.isolation import Record
+from fastgru.tools.survey import Survey, verdict
+
+ROOT = Path(__file__).parents[2]
+RESULTS = ROOT / "benchmarks" / "results"
+TASK_SECONDS = 240
+
+
+def main(arguments: list[str] | None = None) -> int:
+    """Return 1 if a job failed or did not finish. A missed speed target is only reported."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_report", description=__doc__)
+    parser.add_argument("--part", nargs="+", choices=PARTS, default=PARTS, help="default: all")
+    parser.add_argument("--kernel", nargs="+", choices=gpu.KERNELS, default=gpu.KERNELS)
+    parser.add_argument("--out", type=Path, help="default: benchmarks/results")
+    parser.add_argument("--commit", help="for a copy of the checkout that has no git history")
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, at tiny sizes")
+    args = parser.parse_args(arguments)
+    if args.rehearse and args.out is None:
+        parser.error("--rehearse needs --out: its numbers are no results")
+    if not args.rehearse and not torch.cuda.is_available():
+        parser.error("PyTorch finds no GPU; --rehearse runs the same steps on the CPU")
+
+    device = torch.device("cpu" if args.rehearse else "cuda:0")
+    directory = (args.out or RESULTS).resolve()
+    path = directory / f"gpu-report_{table.file_name(device)}"
+    setting = _setting(device, args.commit)
+    results = _earlier_results(setting, path, RESULTS / path.name)
+
+    def assess() -> list[Record]:
+        rows = targets.assess(results, list(TIMED_PRECISIONS), parts.cases)
+        return [row | {"met": None} for row in rows] if args.rehearse else rows
+
+    def save() -> None:
+        table.write_json(path, {"setting": setting, "targets": assess(), "results": results})
+
+    parts = Parts(Survey(device, TASK_SECONDS, results, save), args.kernel, directory)
+    for part in args.part:
+        print(f"== {part}", flush=True)
+        parts.run(part)
+    save()
+    if not args.rehearse and directory == RESULTS.resolve():
+        table.SHIPPED.mkdir(exist_ok=True)
+        shutil.copy(parts.table, table.SHIPPED)
+
+    troubles = [name for name, each in results.items() if verdict(each) in ("failed", "unfinished")]
+    for name in troubles[:3]:
+        failed = [record for record in results[name]["records"] if record.get("passed") is False]
+        print(f"-- {name}: {str(failed[0] if failed else results[name]['log'])[-1200:]}")
+    print(targets.render(assess()))
+    print(f"did not pass: {', '.join(troubles) or 'nothing'}\nwrote {path} and {parts.table}")
+    return 1 if troubles else 0
+
+
+def _setting(device: torch.device, commit: str | None) -> Record:
+    sources = hashlib.sha256()
+    for folder in ("fastgru", "csrc", "seq2seq"):
+        for path in sorted((ROOT / folder).rglob("*")):
+            if path.suffix in (".py", ".h", ".cu", ".cuh"):
+                sources.update(path.read_bytes())
+    return {
+        "card": table.identity(device)["card"],
+        "rehearsal": device.type != "cuda",
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "triton": table.triton_version(),
+        "cuda": torch.version.cuda,
+        "cudnn": torch.backends.cudnn.version(),
+        "sources": sources.hexdigest()[:16],
+        "commit": commit or _commit(),
+    }
+
+
+def _commit() -> str:
+    try:
+        command = ["git", "describe", "--always", "--dirty"]
+        return subprocess.check_output(
+            command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL
+        ).strip()
+    except (OSError, subprocess.CalledProcessError):
+        return "unknown"
+
+
+def _earlier_results(setting: Record, *paths: Path) -> dict[str, Record]:
+    """What other parts found for the same card, versions and sources."""
+    for path in filter(Path.exists, paths):
+        report = json.loads(path.read_text())
+        if report["setting"] | {"commit": setting["commit"]} == setting:
+            return dict(report["results"])
+    return {}
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,60 @@
+"""The GPU report and `tune`, end to end, under Triton's interpreter."""
+
+import argparse
+import json
+import os
+
+import pytest
+import torch
+
+from benchmarks.gpu_report.__main__ import main
+from fastgru.dispatch import table
+from fastgru.tools import tune
+
+pytest.importorskip("triton")
+
+
+def run_tune(*arguments):
+    parser = argparse.ArgumentParser()
+    tune.add_arguments(parser)
+    return tune.run(parser.parse_args(arguments))
+
+
+def test_the_report_runs_in_parts(tmp_path, monkeypatch):
+    # A stand-in that drops its six options and runs the job.
+    sanitizer = tmp_path / "compute-sanitizer"
+    sanitizer.write_text('#!/bin/sh\n[ "$2" = memcheck ] || exit 0\nshift 6\nexec "$@"\n')
+    sanitizer.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+
+    common = ["--rehearse", "--out", str(tmp_path), "--kernel", "grid", "--part"]
+    assert main([*common, "check"]) == 0
+    assert main([*common, "float16", "extras", "sanitize"]) == 0
+
+    report = json.loads(
+        (tmp_path / f"gpu-report_{table.file_name(torch.device('cpu'))}").read_text()
+    )
+    assert report["setting"]["rehearsal"] and report["setting"]["commit"]
+    assert all(row["met"] is None for row in report["targets"])
+    stages = {name.split("/")[0] for name, each in report["results"].items() if each["records"]}
+    assert stages == {
+        *("check", "loss", "shapes", "time", "auto"),
+        *("recipe", "loss-speed", "launches", "memcheck"),
+    }
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off")
+def test_tune_writes_a_table_that_auto_finds(tables):
+    sizes = ["--hidden", "4", "--batch", "2", "--steps", "1"]
+    assert (
+        run_tune("--device", "cpu", "--precision", "float32", "--kernel", "resident", *sizes) == 0
+    )
+    found = table.find(torch.device("cpu"))
+    assert found.path.parent == tables
+    assert found.passed == {"float32": ["resident"]}
+    assert [set(entry.seconds) for entry in found.entries] == [{"cudnn", "resident"}] * 4
+
+
+def test_tune_names_a_missing_gpu(capsys):
+    assert run_tune("--device", "cuda:99") == 2
+    assert "cuda:99" in capsys.readouterr().err

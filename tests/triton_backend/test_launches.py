@@ -1,0 +1,68 @@
+"""How many launches a call makes, and how many binaries they need, on an H100's geometry."""
+
+import math
+
+import pytest
+import torch
+
+from fastgru.backends.triton import launch, products, recurrence, tiles
+from tests.triton_backend.compiling import CARDS, run_layer, run_loss
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """A (kernel, grid) for each launch on meta tensors. Nothing runs."""
+    made = []
+
+    def record(kernel, device, grid, pointers, scalars, repeats=((),)):
+        made.extend((kernel, grid) for _ in repeats)
+
+    monkeypatch.setattr(launch.Kernel, "launch", record)
+    monkeypatch.setattr(tiles, "card_of", lambda _: CARDS[90])
+    monkeypatch.setattr(recurrence, "programs_can_meet", lambda _: True)
+    yield made
+    products._blocks.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("kernel", "inference", "training"), [("resident", 2, 5), ("grid", 2, 5), ("stepped", 11, 24)]
+)
+def test_launches_for_both_directions_of_ten_steps(launches, kernel, inference, training):
+    run_layer(kernel, "float16", 64, 32, 2, training=False, steps=10)
+    assert len(launches) == inference
+    run_layer(kernel, "float16", 64, 32, 2, steps=10)
+    assert len(launches) == inference + training
+
+
+def test_the_loss_is_one_launch_each_way(launches):
+    run_loss("float32", 32_000, 0.0)
+    assert len(launches) == 2
+
+
+@pytest.mark.parametrize(("kernel", "tile_sizes"), [("resident", 2), ("grid", 6), ("stepped", 6)])
+def test_steps_and_batch_need_only_a_fixed_set_of_binaries(launches, kernel, tile_sizes):
+    for steps in (1, 2, 16, 37):
+        for batch in (1, 2, 16, 17, 100, 257, 600, 1200, 5000):
+            run_layer(kernel, "bfloat16", batch, 128, steps=steps)
+    products_binaries = 3 * 2 + 1
+    assert len({kernel for kernel, _ in launches}) <= 2 * tile_sizes + products_binaries
+
+
+@pytest.mark.parametrize("arch", CARDS)
+@pytest.mark.parametrize(("precision", "hidden"), [("tf32", 1024), ("bfloat16", 2048)])
+def test_a_cooperative_grid_is_resident(launches, monkeypatch, arch, precision, hidden):
+    monkeypatch.setattr(tiles, "card_of", lambda _: CARDS[arch])
+    for batch in (1, 16, 64, 1000):
+        run_layer("grid", precision, batch, hidden, 2)
+    grids = [grid for kernel, grid in launches if kernel.options.get("launch_cooperative_grid")]
+    assert len(grids) == 6  # the largest batch is refused
+    assert max(map(math.prod, grids)) <= CARDS[arch].processors
+
+
+def test_only_floating_point_pointers_decide_alignment():
+    floats, integers = torch.zeros(8), torch.zeros(8, dtype=torch.int64)
+    addresses, dtypes, aligned = launch.inspect_pointers([floats[4:], integers[1:], torch.bool])
+    assert addresses == [floats.data_ptr() + 16, integers.data_ptr() + 8, 0]
+    assert dtypes == [torch.float32, torch.int64, torch.bool]
+    assert aligned
+    assert not launch.inspect_pointers([floats[1:]])[2]
