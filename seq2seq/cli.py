@@ -1,5 +1,6 @@
 """The `seq2seq` command line. Parsing imports no torch, so that help comes at once."""
 
+import ctypes
 import math
 import os
 import sys
@@ -28,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     started = time.perf_counter()
     arguments = _parser().parse_args(argv)
     arguments.started = started
+    _keep_freed_memory()
     if isinstance(sys.stdout, TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
@@ -42,6 +44,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _keep_freed_memory() -> None:
+    """By default glibc hands each step's tensors back to the system, and faults them in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 1 << 25)
 
 
 def _parser() -> ArgumentParser:

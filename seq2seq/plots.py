@@ -2,6 +2,7 @@
 
 import io
 from pathlib import Path
+from typing import Any
 
 from matplotlib import font_manager
 from matplotlib.figure import Figure
@@ -36,7 +37,8 @@ def plot_attention(alignment: Alignment, path: Path) -> None:
     axes = figure.subplots()
     figure.colorbar(axes.imshow(weights, cmap="Blues", vmin=0, vmax=1), shrink=0.8)
     # Tokens are plain text: a dollar sign starts no formula.
-    style = {"parse_math": False, "usetex": False, "family": _fonts_for("".join(source + target))}
+    style: dict[str, Any] = {"parse_math": False, "usetex": False}
+    style["family"] = _fonts_for("".join(source + target))
     axes.set_xticks(range(len(source)), source, rotation=90, **style)
     axes.set_yticks(range(len(target)), target, **style)
     axes.set(xlabel="source", ylabel="translation")

@@ -20,7 +20,7 @@ from seq2seq.text.corpus import Layout, read_corpus
 from seq2seq.text.words import Vocab, split_words
 from seq2seq.training.loop import EpochResult, Loop, Schedule
 from seq2seq.training.optimiser import Optimiser
-from seq2seq.training.step import GraphedStep, Step
+from seq2seq.training.step import GraphedStep, Step, with_fresh_leaves
 
 DEMO_PAIRS = Path(__file__).parent / "data" / "model_written_en_fr.txt"
 
@@ -75,7 +75,8 @@ def load_data_nmt(
     if corpus.skipped:
         note(corpus.summary())
     pairs = corpus.pairs[:num_examples]
-    vocabs, tensors, cut = [], [], np.zeros(len(pairs), bool)
+    tensors: list[Tensor] = []
+    vocabs, cut = [], np.zeros(len(pairs), bool)
     for sentences in zip(*pairs, strict=True):
         vocabs.append(Vocab.learn(sentences))
         encoded = vocabs[-1].encode(list(sentences))
@@ -108,18 +109,18 @@ def train_seq2seq(
     own_data = isinstance(data_iter, ShuffledBatches)
     num_steps = (data_iter.corpus if own_data else next(iter(data_iter)))[2].shape[1]
     model.zero_grad()
-    # The book differentiates the sum of MaskedSoftmaxCELoss, which matters to clipping.
-    optimiser = Optimiser(model, divisor=num_steps)
+    graphed = False
     if own_data and isinstance(model, TextbookModel):
-        batches = data_iter.for_training(device)
-        step = (GraphedStep if _capturable(model, batches.corpus) else Step)(model, optimiser)
-        loop = Loop(step, lambda *_: (len(batches), batches), Schedule(lr, num_epochs))
-    else:
-        loop = Loop(
-            Step(model, optimiser),
-            lambda *_: (len(data_iter), (_on_device(batch, device) for batch in data_iter)),
-            Schedule(lr, num_epochs),
-        )
+        data_iter = data_iter.for_training(device)
+        graphed = _capturable(model, data_iter.corpus)
+    model = with_fresh_leaves(model) if graphed else model
+    # The book differentiates the sum of MaskedSoftmaxCELoss, which matters to clipping.
+    step = (GraphedStep if graphed else Step)(model, Optimiser(model, divisor=num_steps))
+
+    def epoch(*_: int) -> tuple[int, Iterator[Batch]]:
+        return len(data_iter), (_on_device(batch, device) for batch in data_iter)
+
+    loop = Loop(step, epoch, Schedule(lr, num_epochs))
     history = [result for result in loop.run(progress) if result]
     if progress:
         speed = sum(epoch.tokens for epoch in history) / sum(epoch.seconds for epoch in history)

@@ -10,17 +10,9 @@ from torch.nn import functional as F
 import fastgru
 from seq2seq.batches import Batch
 from seq2seq.models import Memory, Model, decoder_input
+from seq2seq.models.layers import Linear, dropout, linear
 from seq2seq.settings import Settings
 from seq2seq.text import BOS, PAD
-
-
-def dropout(x: Tensor, probability: float) -> Tensor:
-    """On CPU, torch draws a number for each element. Here one draw serves four elements."""
-    if not x.is_cpu or not probability:
-        return F.dropout(x, probability)
-    draws = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
-    uniform = draws.view(torch.int16)[: x.numel()].view(x.shape).to(x.dtype)
-    return x * uniform.ge_((probability - 0.5) * 2**16).mul_(1 / (1 - probability))
 
 
 class BidirectionalModel(Model):
@@ -36,10 +28,11 @@ class BidirectionalModel(Model):
         self.encoder_norm, self.decoder_norm = nn.LayerNorm(hidden), nn.LayerNorm(hidden)
         # With attention, these give keys and values, and queries and the decoder's own say.
         projected = 2 * width if settings.attention else width
-        self.from_encoder = nn.Linear(hidden, projected)
-        self.from_decoder = nn.Linear(hidden, projected)
+        # Softmax ignores a bias on the keys: Adam would only amplify its rounding noise.
+        self.from_encoder = Linear(hidden, projected, bias=False)
+        self.from_decoder = Linear(hidden, projected)
         self.mixed_norm, self.output_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.widen, self.narrow = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        self.widen, self.narrow = Linear(width, 2 * width), Linear(2 * width, width)
         self.output_bias = nn.Parameter(torch.zeros(target_size))
 
     def start_epoch(self, epoch: int) -> None:
@@ -84,7 +77,7 @@ class BidirectionalModel(Model):
         # A sentence's beams take the place of time steps, so its memory is never copied.
         features, _ = self._read_out(output.view(*tokens.shape, -1).transpose(0, 1), memory)
         features = features.transpose(0, 1).contiguous()
-        return F.linear(features, self.target_embedding, self.output_bias), state
+        return linear(features, self.target_embedding, self.output_bias), state
 
     def _read_out(self, output: Tensor, memory: Memory) -> tuple[Tensor, Tensor | None]:
         own = self.from_decoder(self._drop(self.decoder_norm(output)))

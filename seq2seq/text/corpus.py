@@ -62,7 +62,7 @@ def read_corpus(files: Sequence[str | Path], layout: Layout | None = None) -> Co
 
     sample = list(islice(rows, tables.SAMPLE_ROWS))
     width, _ = tables.usual_width(sample)
-    header_line, names = _find_header(sample, width, layout)
+    header_line, names = _find_header(sample, width, layout, quoted)
     body = [row for row in sample if row[0] > header_line]
     source, target = _choose_columns(names, body, layout, corpus.name)
     width, last = max(width, len(names)), max(source, target)
@@ -116,11 +116,16 @@ def _table_rows(path: Path, layout: Layout, quoted: bool) -> Iterator[Row]:
     delimiter = tables.DELIMITERS.get(layout.delimiter or "")
     if quoted and lines and lines[0].strip() in ("sep=,", "sep=;"):  # Excel's own hint
         delimiter, lines[0] = delimiter or lines[0].strip()[-1], ""
+    if not (quoted or delimiter) and tables.every_cell_is_quoted(lines):
+        raise InputError(
+            f"every cell of {path} is in quotes, which tab-separated text would keep: rename it to "
+            ".csv to remove them, or give --delimiter tab to keep them"
+        )
     delimiter = delimiter or (tables.csv_delimiter(lines, path) if quoted else "\t")
     return tables.split_rows(lines, delimiter, quoted, path)
 
 
-def _find_header(sample: list[Row], width: int, layout: Layout) -> Row:
+def _find_header(sample: list[Row], width: int, layout: Layout, quoted: bool) -> Row:
     """The row that names the columns, or line 0. Only titles may stand above it."""
     if layout.header is False:
         return 0, []
@@ -132,11 +137,10 @@ def _find_header(sample: list[Row], width: int, layout: Layout) -> Row:
             return line, names
         if wanted and wanted <= set(names):
             return line, names
-        # A title can hold a delimiter, but then it stands apart or has another width.
-        stands_apart = index + 1 < len(candidates) and candidates[index + 1][0] > line + 1
         if len(cells) == width and layout.header:
             return line, names
-        if len(cells) == width and (index or not stands_apart):
+        # In a CSV file, a title with a comma in it has the look of a pair.
+        if len(cells) == width and (index or not quoted):
             break
     return 0, []
 

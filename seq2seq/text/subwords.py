@@ -38,7 +38,9 @@ class Subwords:
         for sentence in sentences:
             alphabet.update(sentence)
         if len(sentences) > _MOST_SENTENCES:
-            sentences = random.Random(0).sample(sentences, _MOST_SENTENCES) + sorted(alphabet)
+            sentences = random.Random(0).sample(sentences, _MOST_SENTENCES)
+        # Alone as well, since the sample may miss a character and the trainer skips "<pad>".
+        sentences = sentences + sorted(alphabet)
         alphabet.update(unicodedata.normalize("NFKC", " ".join(alphabet)).casefold())
         stored = io.BytesIO()
         SentencePieceTrainer.train(

@@ -39,6 +39,11 @@ def split_rows(lines: list[str], delimiter: str, quoted: bool, path: Path) -> It
         ) from None
 
 
+def every_cell_is_quoted(lines: list[str]) -> bool:
+    rows = [line.strip() for line in lines[:SAMPLE_ROWS] if "\t" in line.strip()]
+    return len(rows) > 3 and all(row[0] == row[-1] == '"' and '"\t"' in row for row in rows)
+
+
 def usual_width(rows: Sequence[Row]) -> tuple[int, int]:
     """The commonest number of cells among rows with two or more, and how many rows have it."""
     widths = Counter(len(cells) for _, cells in rows if len(cells) > 1)

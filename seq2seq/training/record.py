@@ -25,7 +25,8 @@ class Record:
     def load(cls, folder: Folder) -> tuple[Self, dict[str, Tensor]]:
         tensors, facts = read_tensors(folder.checkpoint)
         with reading(folder.checkpoint):
-            return cls(**facts | {"position": Position(**facts["position"])}), tensors
+            position = Position(**facts.pop("position"))
+            return cls(position=position, **facts), tensors
 
     def best(self) -> dict[str, float]:
         return max(self.history, key=lambda row: (row["valid_bleu"], -row["valid_loss"]))

@@ -65,7 +65,9 @@ def train(request: Request) -> None:
     with join(choose_device(request.device)) as (processes, device):
         start = processes.from_leader(lambda: _prepare(request))
         if _digest(request) != start.record.data:
-            raise InputError(f"{request.folder.path} is being trained on other data than this")
+            raise InputError(
+                f"cannot resume: {request.folder.path} was trained or validated on other data"
+            )
         Run(request, start, processes, device).train()
 
 
@@ -175,7 +177,7 @@ class Run:
                 closing = lead(lambda: self._save(result))  # noqa: B023
                 if result:
                     # The last validation may follow straight on that of a whole epoch.
-                    self.schedule.seconds = available - 2 * closing
+                    self.schedule.seconds = max(available - 2 * closing, available / 100)
         if self.processes.leads:
             self._report()
         if self.loop.stop_requested:

@@ -1,5 +1,6 @@
 """One training step, run directly or replayed as a CUDA graph."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable
 
@@ -38,6 +39,15 @@ class Step:
         self.optimiser.step()
         self._loss.add_(loss.detach())
         self._tokens.add_(batch.target_lengths.sum())
+
+
+def with_fresh_leaves(model: nn.Module) -> nn.Module:
+    """A model that trains the same memory through new parameters.
+
+    An output that the caller still holds ties the old ones to its stream, which fails a capture.
+    """
+    leaves = {id(old): nn.Parameter(old.detach(), old.requires_grad) for old in model.parameters()}
+    return copy.deepcopy(model, leaves)
 
 
 class GraphedStep(Step):
