@@ -60,7 +60,7 @@ def packed_layout(packed: PackedSequence) -> Layout:
     ends = sizes.cumsum(0)
     batch = int(sizes[0])
     plain = context.readable(sizes)
-    if plain is not None and (plain[-1] < 0 or (plain[1:] > plain[:-1]).any()):
+    if plain is not None and (plain[-1] < 1 or (plain[1:] > plain[:-1]).any()):
         raise RuntimeError(f"batch_sizes must be positive and never grow, got {sizes.tolist()}")
     if plain is not None and batch > len(data):
         raise RuntimeError(f"the packed lengths name {batch} rows, but the data has {len(data)}")

@@ -130,6 +130,8 @@ def _scan(
     layout = _layout(x, offsets, lengths, reset)
     route = dispatch.choose_kernel(x, weights, directions, layout, backend, training, tf32, True)
     saved = _new_saved(x, weights[1].shape[1], directions, backend, training)
+    if lengths is not None and offsets is None:
+        saved.zero_()  # dead steps are never written, and an operator's results must repeat
     output, h_n = backends.load(route.backend).scan_forward(
         x, h0, weights, directions, layout, route, saved if training else None
     )

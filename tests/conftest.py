@@ -3,10 +3,29 @@ import os
 import pytest
 import torch
 
-if not torch.cuda.is_available():
+if torch.cuda.is_available():
+    torch.backends.cudnn.rnn.fp32_precision = "ieee"  # the tolerances are those of float32
+else:
     os.environ["TRITON_INTERPRET"] = "1"
+
+import fastgru
+from tests.oracle import device_of
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=["torch", "cpu", "triton"])
+def backend(request):
+    """Each backend in turn, by name, so that nothing falls back unnoticed."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    with fastgru.backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def device(backend):
+    return device_of(backend)

@@ -66,5 +66,5 @@ def readable(tensor: Tensor) -> Tensor | None:
 
 def assert_later(holds: Tensor, message: str) -> None:
     """Fail unless all of `holds` is true, without waiting for its device."""
-    if not _is_tracing() and not _are_functorch_transforms_active():
+    if (is_compiling() or not _is_tracing()) and not _are_functorch_transforms_active():
         torch._assert_async(holds.all(), message)

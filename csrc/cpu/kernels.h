@@ -1,0 +1,139 @@
+// What the bindings and the kernels share. The kernels are compiled once for each instruction set.
+#pragma once
+
+#include <cstdint>
+
+#include "../gates.h"
+
+namespace fastgru {
+
+using Index = std::int64_t;
+
+enum class Type { float32, bfloat16, float16 };
+
+// Everything defined in this header is always inlined: an out-of-line copy built for one
+// instruction set could be the one that the linker keeps for all.
+FASTGRU_INLINE Index min(Index a, Index b) { return a < b ? a : b; }
+FASTGRU_INLINE Index max(Index a, Index b) { return a > b ? a : b; }
+FASTGRU_INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+FASTGRU_INLINE Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// One axis of a matrix: a stride in elements, or a table of offsets that gathers and scatters.
+struct Axis {
+  Index size, step;
+  const Index* offsets = nullptr;
+
+  FASTGRU_INLINE Index operator[](Index i) const { return offsets ? offsets[i] : i * step; }
+  FASTGRU_INLINE bool dense() const { return !offsets && step == 1; }
+};
+
+// A strided line of numbers. Null data is an absent tensor.
+struct Line {
+  void* data = nullptr;
+  Type type = Type::float32;
+  Axis axis = {0, 1};
+
+  FASTGRU_INLINE Line from(Index offset) const {
+    return {static_cast<char*>(data) + offset * (type == Type::float32 ? 4 : 2), type, axis};
+  }
+  FASTGRU_INLINE bool plain() const { return type == Type::float32 && axis.dense(); }
+  FASTGRU_INLINE float* floats() const { return static_cast<float*>(data); }
+};
+
+// A matrix is its first row and the axis that leads to the others.
+struct Matrix {
+  Line first;
+  Axis rows = {0, 0};
+
+  FASTGRU_INLINE Line row(Index i) const { return first.from(rows[i]); }
+  FASTGRU_INLINE Index columns() const { return first.axis.size; }
+  FASTGRU_INLINE Matrix transposed() const { return {{first.data, first.type, rows}, first.axis}; }
+};
+
+// A line for each step (or direction) and row. Packed input has `starts`, a step's first position.
+struct Lines {
+  Line first;
+  Index outer_step = 0, row_step = 0;
+  const Index* starts = nullptr;
+
+  FASTGRU_INLINE Index offset(Index outer, Index row) const {
+    return (starts ? starts[outer] * row_step : outer * outer_step) + row * row_step;
+  }
+  FASTGRU_INLINE Line at(Index outer, Index row) const { return first.from(offset(outer, row)); }
+};
+
+// The rows ranked from the longest to the shortest, so that a step's live rows are its first ranks.
+// Positions count live steps only, by step and then by rank. Dense input has no tables.
+struct Schedule {
+  Index steps, batch;
+  const Index* order = nullptr;    // rank to row
+  const Index* lengths = nullptr;  // by rank
+  const Index* starts = nullptr;   // steps + 1 entries: each step's first position
+  const bool* resets = nullptr;
+  bool packed = false;
+
+  FASTGRU_INLINE Index row(Index rank) const { return order ? order[rank] : rank; }
+  FASTGRU_INLINE Index length(Index rank) const { return lengths ? lengths[rank] : steps; }
+  FASTGRU_INLINE Index start(Index step) const { return starts ? starts[step] : step * batch; }
+  FASTGRU_INLINE Index live(Index step) const { return start(step + 1) - start(step); }
+  FASTGRU_INLINE bool is_reset(Index step, Index rank) const {
+    return resets && resets[(packed ? starts[step] : step * batch) + row(rank)];
+  }
+};
+
+struct Weights {
+  Matrix input, hidden;
+  Line input_bias, hidden_bias;
+};
+
+enum Saved { kSavedR, kSavedZ, kSavedN, kSavedHiddenN, kSavedState, kSavedPlanes };
+
+struct Layer {
+  Schedule schedule;
+  Index features, hidden, directions;
+  Lines x;
+  Weights weights[2];
+  float* saved;    // (directions, kSavedPlanes, capacity, hidden) by position; null in inference
+  Index capacity;  // the positions of x, dead ones included
+
+  FASTGRU_INLINE float* saved_at(Index direction, int plane, Index position) const {
+    return saved + ((direction * kSavedPlanes + plane) * capacity + position) * hidden;
+  }
+};
+
+struct Forward {
+  Lines h0, output, h_n;
+};
+
+// The results are dense float32. Those that are absent are not computed.
+struct Backward {
+  Lines grad_output, grad_h_n, grad_x, grad_h0;
+  Weights grad_weights[2];
+};
+
+// out = a @ b, plus `bias` on each row or, with `accumulate`, plus out itself.
+struct Product {
+  Matrix a, b, out;  // the rows of out are dense float32
+  Line bias = {};
+  bool accumulate = false;
+  float* row_sums = nullptr;  // if given, receives the sum of each row of a
+};
+
+enum Statistic { kLoss, kLive, kMaximum, kLogSum, kStatistics };
+
+struct Loss {
+  Matrix logits;
+  const Index* classes;  // of each row; negative where it is masked
+  float smoothing;
+  float* statistics;  // (kStatistics, rows)
+};
+
+struct Kernels {
+  void (*scan_forward)(const Layer&, const Forward&, int threads);
+  void (*scan_backward)(const Layer&, const Backward&, int threads);
+  void (*product)(const Product&, int threads);
+  void (*loss_forward)(const Loss&, int threads);
+  void (*loss_backward)(const Loss&, const Line& scale, const Matrix& out, int threads);
+};
+
+}  // namespace fastgru

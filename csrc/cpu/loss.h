@@ -1,0 +1,94 @@
+// Cross-entropy, a row of logits at a time.
+#pragma once
+
+#include "activations.h"
+#include "product.h"
+
+namespace fastgru::FASTGRU_ISA {
+
+constexpr Index kLogitsPerThread = 1 << 14;
+constexpr float kInfinity = __builtin_inff();
+
+// Calls body(row, logits) for every row, with the threads taking short runs in turn: masked rows
+// come in stretches and cost next to nothing.
+template <class Body>
+FASTGRU_INLINE void for_each_row(const Matrix& logits, int threads, const Body& body) {
+  const Index rows = logits.rows.size, classes = logits.columns();
+  const Index run = max(1, 4096 / classes);
+  threads = max(1, min(min(threads, ceil_div(rows, run)), rows * classes / kLogitsPerThread));
+  std::int64_t next = 0;
+  in_parallel(threads, [&](int) {
+    const Index taken = max(run, rows / (16 * threads));
+    for (Index first; (first = __atomic_fetch_add(&next, taken, __ATOMIC_RELAXED)) < rows;)
+      for (Index row = first; row < min(rows, first + taken); ++row) {
+        const Line line = logits.row(row);
+        // Spelled out for the usual case, so that its loops lose their tests of type and stride.
+        if (line.plain())
+          body(row, Line{line.data, Type::float32, {classes, 1}});
+        else
+          body(row, line);
+      }
+  });
+}
+
+// Folds the line's vectors into four totals, whose chains overlap. Lanes past its end hold `padding`.
+template <class Add, class Combine>
+FASTGRU_INLINE float reduce(const Line& line, float start, float padding, Add add, Combine combine) {
+  const Index size = line.axis.size;
+  Floats totals[4] = {splat(start), splat(start), splat(start), splat(start)};
+  Index i = 0;
+  for (; i + 4 * kLanes <= size; i += 4 * kLanes)
+    UNROLL for (int part = 0; part < 4; ++part)
+      totals[part] = add(totals[part], load(line, i + part * kLanes, kLanes));
+  for (; i < size; i += kLanes)
+    totals[0] = add(totals[0], first_lanes(size - i) ? load(line, i, size - i) : splat(padding));
+  return fold(combine(combine(totals[0], totals[1]), combine(totals[2], totals[3])), combine);
+}
+
+inline void loss_forward(const Loss& loss, int threads) {
+  const Index rows = loss.logits.rows.size, classes = loss.logits.columns();
+  const auto larger = [](Floats a, Floats b) INLINE_LAMBDA { return at_least(a, b); };
+  const auto plus = [](Floats a, Floats b) INLINE_LAMBDA { return a + b; };
+  for_each_row(loss.logits, threads, [&](Index row, const Line& logits) INLINE_LAMBDA {
+    float found[kStatistics] = {};
+    if (loss.classes[row] >= 0) {
+      const float top = reduce(logits, -kInfinity, -kInfinity, larger, larger);
+      const auto add_exp = [&](Floats total, Floats x) INLINE_LAMBDA { return total + Math::exp(x - top); };
+      const float log_sum = __builtin_logf(reduce(logits, 0, -kInfinity, add_exp, plus));
+      float shortfall = top - load(logits, loss.classes[row], 1)[0];
+      if (loss.smoothing > 0) {
+        const auto add_gap = [&](Floats total, Floats x) INLINE_LAMBDA { return total + (top - x); };
+        const float mean = reduce(logits, 0, top, add_gap, plus) / classes;
+        shortfall = (1 - loss.smoothing) * shortfall + loss.smoothing * mean;
+      }
+      found[kLoss] = log_sum + shortfall;
+      found[kLive] = 1;
+      found[kMaximum] = top;
+      found[kLogSum] = log_sum;
+    }
+    for (int part = 0; part < kStatistics; ++part) loss.statistics[part * rows + row] = found[part];
+  });
+}
+
+inline void loss_backward(const Loss& loss, const Line& scales, const Matrix& out, int threads) {
+  const Index rows = loss.logits.rows.size, classes = loss.logits.columns();
+  const float spread = loss.smoothing / classes, hit = 1 - loss.smoothing + spread;
+  for_each_row(loss.logits, threads, [&](Index row, const Line& logits) INLINE_LAMBDA {
+    const Line grads = {out.row(row).data, logits.type};
+    const Index target = loss.classes[row];
+    if (target < 0) return clear(grads, 0, classes);
+    const float top = loss.statistics[kMaximum * rows + row];
+    const float log_sum = loss.statistics[kLogSum * rows + row];
+    const float scale = load(scales, row, 1)[0];
+    const auto gradient = [&](Index at, Index count, float label) INLINE_LAMBDA {
+      return (Math::exp(load(logits, at, count) - top - log_sum) - label) * scale;
+    };
+    const Floats of_target = gradient(target, 1, hit);  // first: `out` may be the logits
+    Index i = 0;
+    for (; i + kLanes <= classes; i += kLanes) store(grads, i, gradient(i, kLanes, spread), kLanes);
+    if (i < classes) store(grads, i, gradient(i, classes - i, spread), classes - i);
+    store(grads, target, of_target, 1);
+  });
+}
+
+}  // namespace fastgru::FASTGRU_ISA

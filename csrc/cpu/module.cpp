@@ -1,0 +1,254 @@
+// The Python bindings. They check every size that a kernel relies on, then release the GIL.
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "tensor.h"
+
+namespace fastgru {
+
+namespace baseline { extern const Kernels kernels; }
+namespace avx2 { extern const Kernels kernels; }
+namespace avx512 { extern const Kernels kernels; }
+
+namespace {
+
+struct InstructionSet {
+  std::string name;
+  const Kernels* kernels;
+};
+
+// Those that this processor runs, the best first.
+std::vector<InstructionSet> instruction_sets() {
+  std::vector<InstructionSet> sets;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+    sets.push_back({"avx512", &avx512::kernels});
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    sets.push_back({"avx2", &avx2::kernels});
+#endif
+#if defined(__aarch64__)
+  sets.push_back({"neon", &baseline::kernels});
+#else
+  sets.push_back({"baseline", &baseline::kernels});
+#endif
+  return sets;
+}
+
+std::atomic<const Kernels*> active;
+
+template <class Kernel, class... Arguments>
+void launch(Kernel Kernels::*kernel, int threads, const Arguments&... arguments) {
+  const nb::gil_scoped_release release;
+  (active.load()->*kernel)(arguments..., available_threads(threads));
+}
+
+// A layer's arguments, checked, with the tables that its schedule points to.
+class Scan {
+ public:
+  Layer layer = {};
+
+  // Without lengths, an x of two dimensions is a single step; with them it is packed.
+  Scan(nb::handle input, nb::handle weights, Index directions, nb::handle lengths, nb::handle reset,
+       nb::handle saved)
+      : x_(input, "the input") {
+    if (x_.rank() != 2 && x_.rank() != 3) x_.fail("must have 2 or 3 dimensions");
+    if (directions != 1 && directions != 2) throw std::invalid_argument("there are 1 or 2 directions");
+    layer.directions = directions;
+    layer.features = x_.size(-1);
+    layer.capacity = x_.count() / layer.features;
+    layer.hidden = Tensor(weights[1], "weight_hh").size(-1);
+    read_weights(weights, layer.weights, false);
+
+    layer.schedule = {x_.rank() == 3 ? x_.size(0) : 1, x_.size(-2)};
+    if (!lengths.is_none()) rank_rows(Tensor(lengths, "lengths"));
+    const Tensor resets(reset, "reset");
+    if (resets && resets.count() != layer.capacity) resets.fail("has the wrong shape");
+    layer.schedule.resets = resets.data<bool>();
+    layer.x = sequence(x_, layer.features);
+    layer.saved = Tensor(saved, "the saved gates")
+                      .shaped({directions, kSavedPlanes, layer.capacity, layer.hidden})
+                      .result()
+                      .data<float>();
+  }
+
+  // A tensor with `width` values for each position of the input.
+  Lines sequence(const Tensor& tensor, Index width) const {
+    if (x_.rank() == 3) return tensor.shaped({x_.size(0), x_.size(1), width}).lines();
+    return tensor.shaped({x_.size(0), width}).lines(layer.schedule.starts);
+  }
+
+  Lines state(const Tensor& tensor) const {
+    const Index batch = layer.schedule.batch;
+    if (tensor.rank() == 2 && layer.directions == 1) return tensor.shaped({batch, layer.hidden}).lines();
+    return tensor.shaped({layer.directions, batch, layer.hidden}).lines();
+  }
+
+  void read_weights(nb::handle list, Weights* weights, bool are_results) const {
+    const Index count = nb::len(list) / layer.directions, gates = 3 * layer.hidden;
+    if (count != 2 && count != 4) throw std::invalid_argument("a direction has 2 or 4 weights");
+    Index next = 0;
+    const auto take = [&](const char* name, std::initializer_list<Index> shape) {
+      const Tensor tensor(list[next++], name);
+      if (are_results) tensor.holding<float>().result();
+      return tensor.required().shaped(shape);
+    };
+    for (Weights* own = weights; own < weights + layer.directions; ++own) {
+      own->input = take("weight_ih", {gates, layer.features}).matrix();
+      own->hidden = take("weight_hh", {gates, layer.hidden}).matrix();
+      if (count == 2) continue;
+      own->input_bias = take("bias_ih", {gates}).line();
+      own->hidden_bias = take("bias_hh", {gates}).line();
+    }
+  }
+
+ private:
+  void rank_rows(const Tensor& given) {
+    Schedule& schedule = layer.schedule;
+    schedule.packed = x_.rank() == 2;
+    if (schedule.packed) schedule.batch = given.size(0);
+    const Index* const values = given.shaped({schedule.batch}).data<Index>();
+    const std::vector<Index> lengths(values, values + schedule.batch);
+    const auto [shortest, longest] = std::ranges::minmax(lengths);
+    if (shortest < 0 || longest > x_.size(0)) given.fail("must lie between 0 and the number of steps");
+    if (schedule.packed) schedule.steps = longest;
+
+    order_.resize(schedule.batch);
+    std::iota(order_.begin(), order_.end(), 0);
+    std::ranges::stable_sort(order_, [&](Index a, Index b) { return lengths[a] > lengths[b]; });
+    for (const Index row : order_) lengths_.push_back(lengths[row]);
+    starts_.assign(schedule.steps + 1, 0);
+    for (Index step = 0, live = schedule.batch; step < schedule.steps; ++step) {
+      while (live > 0 && lengths_[live - 1] <= step) --live;
+      starts_[step + 1] = starts_[step] + live;
+    }
+    if (schedule.packed && (lengths != lengths_ || starts_.back() != layer.capacity))
+      given.fail("of packed input must not grow, and must add up to its rows");
+    schedule.order = order_.data();
+    schedule.lengths = lengths_.data();
+    schedule.starts = starts_.data();
+  }
+
+  const Tensor x_;
+  std::vector<Index> order_, lengths_, starts_;
+};
+
+void scan_forward(nb::handle x, nb::handle h0, nb::handle weights, Index directions, nb::handle lengths,
+                  nb::handle reset, nb::handle output, nb::handle h_n, nb::handle saved, int threads) {
+  const Scan scan(x, weights, directions, lengths, reset, saved);
+  const Forward io = {
+      scan.state(Tensor(h0, "hx")),
+      scan.sequence(Tensor(output, "the output").required().result(), directions * scan.layer.hidden),
+      scan.state(Tensor(h_n, "h_n").result())};
+  launch(&Kernels::scan_forward, threads, scan.layer, io);
+}
+
+void scan_backward(nb::handle x, nb::handle weights, Index directions, nb::handle lengths,
+                   nb::handle reset, nb::handle saved, nb::handle grad_output, nb::handle grad_h_n,
+                   nb::handle grad_x, nb::handle grad_h0, nb::handle grad_weights, int threads) {
+  const Scan scan(x, weights, directions, lengths, reset, saved);
+  if (!scan.layer.saved) throw std::invalid_argument("the saved gates are missing");
+  Backward io = {
+      scan.sequence(Tensor(grad_output, "the output's gradient"), directions * scan.layer.hidden),
+      scan.state(Tensor(grad_h_n, "h_n's gradient")),
+      scan.sequence(Tensor(grad_x, "the input's gradient").holding<float>().result(), scan.layer.features),
+      scan.state(Tensor(grad_h0, "hx's gradient").result()),
+      {}};
+  if (nb::len(grad_weights)) scan.read_weights(grad_weights, io.grad_weights, true);
+  launch(&Kernels::scan_backward, threads, scan.layer, io);
+}
+
+void product(nb::handle left, nb::handle right, nb::handle result, nb::handle bias, bool accumulate,
+             int threads) {
+  const Tensor a(left, "a"), b(right, "b"), out(result, "out");
+  const Index rows = a.size(0), depth = a.size(1), columns = b.size(1);
+  const Product p = {a.shaped({rows, depth}).matrix(), b.shaped({depth, columns}).matrix(),
+                     out.required().shaped({rows, columns}).holding<float>().result().matrix(),
+                     Tensor(bias, "bias").shaped({columns}).line(), accumulate};
+  launch(&Kernels::product, threads, p);
+}
+
+// A loss's arguments, checked, with the class of each row or -1 where it is masked.
+class Rows {
+ public:
+  Loss loss;
+
+  Rows(nb::handle input, nb::handle target, nb::handle limits, Index steps, Index ignored,
+       float smoothing, nb::handle statistics) {
+    const Tensor logits(input, "logits"), lengths(limits, "lengths");
+    const Index rows = logits.size(0), classes = logits.size(1);
+    if (steps < 1 || rows % steps) throw std::invalid_argument("the steps do not divide the rows");
+    const Index* const given = Tensor(target, "target").required().shaped({rows}).data<Index>();
+    const Index* const length = lengths.shaped({rows / steps}).data<Index>();
+    classes_.assign(rows, -1);
+    for (Index first = 0, sequence = 0; first < rows; first += steps, ++sequence)
+      for (Index step = 0; step < (length ? min(steps, length[sequence]) : steps); ++step) {
+        const Index wanted = given[first + step];
+        if (wanted == ignored) continue;
+        if (wanted < 0 || wanted >= classes)
+          throw std::out_of_range("target " + std::to_string(wanted) + " is out of bounds for " +
+                                  std::to_string(classes) + " classes");
+        classes_[first + step] = wanted;
+      }
+    loss = {logits.shaped({rows, classes}).matrix(), classes_.data(), smoothing,
+            Tensor(statistics, "the statistics").required().shaped({kStatistics, rows}).data<float>()};
+  }
+
+ private:
+  std::vector<Index> classes_;
+};
+
+void loss_forward(nb::handle logits, nb::handle target, nb::handle lengths, Index steps, Index ignored,
+                  float smoothing, nb::handle statistics, int threads) {
+  const Rows rows(logits, target, lengths, steps, ignored, smoothing, statistics);
+  launch(&Kernels::loss_forward, threads, rows.loss);
+}
+
+void loss_backward(nb::handle logits, nb::handle target, nb::handle lengths, Index steps, Index ignored,
+                   float smoothing, nb::handle statistics, nb::handle scale, nb::handle result,
+                   int threads) {
+  const Rows rows(logits, target, lengths, steps, ignored, smoothing, statistics);
+  const Matrix& like = rows.loss.logits;
+  const Tensor gradient(result, "the logits' gradient");
+  const Matrix out = gradient.required().shaped({like.rows.size, like.columns()}).result().matrix();
+  if (out.first.type != like.first.type) gradient.fail("has the wrong dtype");
+  const Line scales = Tensor(scale, "the loss's gradient").required().shaped({like.rows.size}).line();
+  launch(&Kernels::loss_backward, threads, rows.loss, scales, out);
+}
+
+// Binds a function whose arguments are positional, and may be None where they are tensors.
+template <class... Arguments>
+void define(nb::module_& module, const char* name, void (*function)(Arguments...)) {
+  module.def(name, function, ((void)sizeof(Arguments), nb::arg().none())...);
+}
+
+}  // namespace
+}  // namespace fastgru
+
+NB_MODULE(_cpu, module) {
+  using namespace fastgru;
+  Tensor::connect();
+  active = instruction_sets().front().kernels;
+
+  define(module, "scan_forward", scan_forward);
+  define(module, "scan_backward", scan_backward);
+  define(module, "product", product);
+  define(module, "loss_forward", loss_forward);
+  define(module, "loss_backward", loss_backward);
+  module.def("available_threads", available_threads);
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const InstructionSet& set : instruction_sets()) names.push_back(set.name);
+    return names;
+  });
+  module.def("use_instruction_set", [](const std::string& name) {
+    const auto sets = instruction_sets();
+    const auto found = std::ranges::find(sets, name, &InstructionSet::name);
+    if (found == sets.end()) throw std::invalid_argument("this processor does not run " + name);
+    active = found->kernels;
+  });
+}

@@ -1,0 +1,238 @@
+"""What autograd can do to `nn.GRU`, and what it cannot, done to ours."""
+
+import pytest
+import torch
+from torch import func
+from torch.autograd import forward_ad
+from torch.nn.utils.rnn import pack_padded_sequence
+from torch.utils.checkpoint import checkpoint
+
+import fastgru
+from fastgru.backends import stock as stock_backend
+from tests.oracle import assert_close, double, gradients, pair
+
+
+def compare(scenario, device="cpu", **options):
+    """Run `scenario(module, x, h0)` on ours and on float64 stock."""
+    ours, stock = pair(3, 5, device=device, **options)
+    states = ours.num_layers * (1 + ours.bidirectional)
+    x = torch.randn(4, 2, 3, device=device, requires_grad=True)
+    h0 = torch.randn(states, 2, 5, device=device, requires_grad=True)
+    expected = scenario(stock, double(x), double(h0))
+    assert_close(scenario(ours, x, h0), expected)
+
+
+def test_second_backward_with_a_retained_graph(device):
+    def scenario(module, x, h0):
+        outputs, wanted = module(x, h0), [x, h0, *module.parameters()]
+        return [*gradients(outputs, wanted, retain_graph=True), *gradients(outputs[:1], wanted)]
+
+    compare(scenario, device, num_layers=2)
+
+
+def test_loss_on_h_n_alone_in_eval_mode(device):
+    compare(
+        lambda module, x, h0: gradients(module.eval()(x, h0)[1:], [x, *module.parameters()]),
+        device,
+        num_layers=2,
+        bidirectional=True,
+    )
+
+
+@pytest.mark.parametrize("trained", range(6))
+def test_everything_frozen_but_one(device, trained):
+    def scenario(module, x, h0):
+        tensors = [x, h0, *module.parameters()]
+        for index, tensor in enumerate(tensors):
+            tensor.requires_grad_(index == trained)
+        return gradients(module(x, h0), [tensors[trained]])
+
+    compare(scenario, device)
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_outputs_belong_to_the_caller(backend, device, batch_first):
+    if (backend, device) == ("torch", "cuda"):
+        pytest.skip("cuDNN saves its output")
+
+    def scenario(module, x, h0):
+        output, h_n = module(x.transpose(0, 1) if batch_first else x, h0)
+        layout = torch.tensor([*output.stride(), output._is_view(), h_n._is_view()])
+        output.mul_(2).relu_()
+        before = output.clone()
+        h_n.add_(1)
+        assert output.equal(before)
+        return [layout, output, *gradients((output, h_n), [x, h0, *module.parameters()])]
+
+    compare(scenario, device, batch_first=batch_first)
+
+
+@pytest.mark.parametrize("frozen", [None, 0, 2, 3])
+@pytest.mark.parametrize("edited", range(6))
+def test_an_edit_before_backward_raises_where_stock_does(device, edited, frozen):
+    def scenario(module, x, h0):
+        tensors = [x, h0, *module.parameters()]
+        if frozen is not None:
+            tensors[frozen].requires_grad_(False)
+        outputs = module(x, h0)
+        with torch.no_grad():
+            tensors[edited].add_(1)
+        try:
+            return gradients(outputs, [t for t in tensors if t.requires_grad])
+        except RuntimeError as error:
+            assert "inplace" in str(error)
+            return []
+
+    compare(scenario, device)
+
+
+def test_refilled_lengths_and_resets_do_not_reach_backward(device):
+    ours, _ = pair(3, 5, device=device)
+    x = torch.randn(4, 2, 3, device=device)
+    lengths, reset = torch.tensor([4, 2]), torch.rand(4, 2) < 0.5
+    expected = gradients(ours(x, lengths=lengths, reset=reset), ours.parameters())
+    outputs = ours(x, lengths=lengths, reset=reset)
+    lengths.fill_(1)
+    reset.logical_not_()
+    assert_close(gradients(outputs, ours.parameters()), expected, 0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing(device, reentrant):
+    def scenario(module, x, h0):
+        output, h_n = checkpoint(module, x, h0, use_reentrant=reentrant)
+        (output.square().sum() + h_n.sum()).backward()
+        return [tensor.grad for tensor in (x, h0, *module.parameters())]
+
+    compare(scenario, device, num_layers=2)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("tied", [False, True])
+def test_double_backward(device, packed, tied):
+    def scenario(module, x, h0):
+        if tied:
+            module.weight_hh_l1 = module.weight_hh_l0_reverse = module.weight_hh_l0
+        wanted = [x, h0, *module.parameters()]
+        given = pack_padded_sequence(x, [2, 4], enforce_sorted=False) if packed else x
+        output, h_n = module(given, h0)
+        first = gradients((output.data if packed else output, h_n.sin()), wanted, create_graph=True)
+        return [*first, *gradients([grad.square() for grad in first], wanted)]
+
+    compare(scenario, device, num_layers=2, bidirectional=True)
+
+
+def test_double_backward_refuses_an_edited_bias():
+    ours, _ = pair(3, 5)
+    outputs = ours(torch.randn(4, 2, 3))
+    with torch.no_grad():
+        ours.bias_hh_l0.add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        gradients(outputs, ours.parameters(), create_graph=True)
+
+
+def test_double_backward_around_cudnn(monkeypatch):
+    """The wrapper that cuDNN needs, here around the CPU's stock operator."""
+    monkeypatch.setattr(fastgru.dispatch, "is_cudnn", lambda route, x: True)
+
+    def scenario(module, x, h0):
+        wanted = [x, h0, *module.parameters()]
+        outputs = module(x, h0)
+        if isinstance(module, fastgru.GRU):
+            assert isinstance(outputs[0].grad_fn, stock_backend.SecondOrder._backward_cls)
+        plain = gradients(outputs, wanted, retain_graph=True)
+        first = gradients([outputs[0].sin()], wanted, create_graph=True)
+        return [*plain, *gradients([grad.square() for grad in first], wanted)]
+
+    with fastgru.backend("torch"):
+        compare(scenario, num_layers=2)
+
+
+def test_batched_backward(device):
+    def scenario(module, x, h0):
+        return torch.autograd.functional.jacobian(lambda x: module(x, h0)[1], x, vectorize=True)
+
+    compare(scenario, device)
+
+
+def test_forward_mode():
+    def scenario(module, x, h0):
+        with forward_ad.dual_level():
+            outputs = module(forward_ad.make_dual(x, x.cos()), h0)
+            return [forward_ad.unpack_dual(output).tangent for output in outputs]
+
+    compare(scenario, num_layers=2, bidirectional=True)
+
+
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        lambda m, x, h0: func.grad(lambda x: m(x, h0)[0].sin().sum())(x),
+        lambda m, x, h0: func.jvp(m, (x, h0), (x.cos(), h0.sin()))[1],
+        lambda m, x, h0: func.jacrev(lambda h: m(x, h)[1])(h0),
+        lambda m, x, h0: func.jacfwd(lambda h: m(x, h)[1])(h0),
+        lambda m, x, h0: func.functional_call(m, {n: 2 * w for n, w in m.named_parameters()}, x),
+    ],
+    ids=["grad", "jvp", "jacrev", "jacfwd", "functional_call"],
+)
+def test_function_transforms(scenario):
+    compare(scenario, num_layers=2)
+
+
+@pytest.mark.filterwarnings("error")
+def test_vmap_equals_a_loop():
+    ours, _ = pair(3, 5, 2)
+    xs, lengths = torch.randn(3, 4, 2, 3), torch.tensor([[4, 1], [0, 2], [3, 3]])
+    resets = torch.rand(3, 4, 2) < 0.3
+
+    def call(x, lengths, reset):
+        return (*ours(x), *ours(x, lengths=lengths, reset=reset))
+
+    looped = zip(*map(call, xs, lengths, resets), strict=True)
+    assert_close(func.vmap(call)(xs, lengths, resets), [torch.stack(each) for each in looped])
+    with pytest.raises(ValueError, match="got 5"):
+        func.vmap(call)(xs, lengths + 1, resets)
+
+
+@pytest.mark.parametrize("cell", [False, True])
+def test_per_sample_gradients(cell):
+    ours, stock = pair(3, 5, cell=cell)
+    xs = torch.randn(6, 4, 3)
+
+    def loss(weights, x):
+        return func.functional_call(ours, weights, x)[0].square().sum()
+
+    found = func.vmap(func.grad(loss), (None, 0))(dict(ours.named_parameters()), xs)
+    each = [torch.autograd.grad(stock(x.double())[0].square().sum(), stock.parameters()) for x in xs]
+    assert_close(found.values(), [torch.stack(grads) for grads in zip(*each, strict=True)])
+
+
+def test_anomaly_mode_sees_no_nan_from_padding(device):
+    ours, _ = pair(3, 5, 2, device=device)
+    x = torch.randn(4, 2, 3, device=device)
+    x[2:, 1] = float("nan")
+    with torch.autograd.set_detect_anomaly(True):
+        grads = gradients(ours(x.requires_grad_(), lengths=[4, 2]), [x, *ours.parameters()])
+    assert all(grad.isfinite().all() for grad in grads)
+
+
+def test_inference_mode(device):
+    compare(torch.inference_mode()(lambda module, x, h0: module(x, h0)), device, num_layers=2)
+
+
+def test_inference_saves_nothing(device):
+    ours, _ = pair(3, 5, device=device)
+    packed = []
+    with torch.autograd.graph.saved_tensors_hooks(packed.append, id), torch.no_grad():
+        output, _ = ours(torch.randn(4, 2, 3, device=device))
+    assert output.grad_fn is None and not packed
+
+
+def test_backward_takes_the_route_of_its_forward():
+    ours, stock = pair(3, 5)
+    x = torch.randn(4, 2, 3)
+    with fastgru.backend("cpu"):
+        outputs = ours(x)
+    with fastgru.backend("triton"):
+        grads = gradients(outputs, ours.parameters())
+    assert_close(grads, gradients(stock(x.double()), stock.parameters()))

@@ -1,0 +1,173 @@
+"""`torch.compile`, export and the other tools that turn a model into a graph."""
+
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.utils.rnn import pack_padded_sequence
+
+import fastgru
+from tests.oracle import assert_close, gradients, pair
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch._dynamo.reset()
+    with torch._dynamo.config.patch(allow_rnn=True):
+        yield
+
+
+class Model(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        self.first, self.last = nn.Linear(2, 3), nn.Linear(5, 4)
+        self.gru = fastgru.GRU(3, 5, 2, **options)
+
+    def forward(self, x, lengths=None, reset=None):
+        output, h_n = self.gru(self.first(x), lengths=lengths, reset=reset)
+        return self.last(output), h_n
+
+
+def assert_compiles_once(function, parameters, calls, compiler):
+    counter = CompileCounterWithBackend(compiler)
+    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    for arguments in calls:
+        outputs, expected = compiled(*arguments), function(*arguments)
+        assert_close(outputs, expected)
+        assert_close(gradients(outputs, parameters), gradients(expected, parameters))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize("extras", [False, True])
+@pytest.mark.parametrize(("name", "compiler"), [("auto", "inductor"), ("triton", "aot_eager")])
+def test_one_graph_for_any_number_of_steps(name, compiler, extras):
+    device = "cuda" if name == "triton" and torch.cuda.is_available() else "cpu"
+    model = Model(batch_first=extras).to(device)
+    calls = []
+    for steps in (7, 9):
+        x = torch.randn((6, steps, 2) if extras else (steps, 6, 2), device=device)
+        options = (torch.randint(steps + 1, (6,)), torch.rand(6, steps) < 0.3)
+        calls.append((x, *options) if extras else (x,))
+    with fastgru.backend(name):
+        assert_compiles_once(model, list(model.parameters()), calls, compiler)
+
+
+def test_functional_compiles_without_the_rnn_flag():
+    weights = list(nn.GRU(3, 5, bidirectional=True).parameters())
+
+    def function(x, h0):
+        return fastgru.functional.gru(x, h0, weights, bidirectional=True)
+
+    calls = [(torch.randn(steps, 4, 3), torch.randn(2, 4, 5)) for steps in (6, 11)]
+    with torch._dynamo.config.patch(allow_rnn=False):
+        assert_compiles_once(function, weights, calls, "aot_eager")
+
+
+def test_cell_compiles():
+    cell = fastgru.GRUCell(3, 5)
+    calls = [(torch.randn(batch, 3),) for batch in (6, 11)]
+    assert_compiles_once(lambda x: [cell(x, cell(x))], list(cell.parameters()), calls, "aot_eager")
+
+
+def test_packed_input_under_compile():
+    ours, stock = pair(3, 5, bidirectional=True)
+    packed = pack_padded_sequence(torch.randn(4, 3, 3), [2, 4, 1], enforce_sorted=False)
+    output, h_n = torch.compile(ours, backend="aot_eager")(packed)
+    expected, expected_h_n = stock(packed.double())
+    assert_close((output.data, h_n), (expected.data, expected_h_n))
+
+
+def test_compiled_graph_checks_lengths_and_follows_the_backend():
+    ours, _ = pair(3, 5)
+    compiled, x = torch.compile(ours, backend="aot_eager"), torch.randn(4, 2, 3)
+    with pytest.raises(RuntimeError, match="lengths must lie"):
+        compiled(x, lengths=torch.tensor([5, 1]))
+    for name, is_ours in (("cpu", True), ("torch", False)):
+        with fastgru.backend(name), torch.profiler.profile() as profile:
+            compiled(x)
+        assert any(event.name == "fastgru::scan" for event in profile.events()) == is_ours
+
+
+def test_higher_derivatives_of_a_compiled_module_are_not_silently_wrong():
+    ours, stock = pair(3, 5)
+    compiled, x = torch.compile(ours, backend="eager"), torch.randn(4, 2, 3)
+    results = []
+    for module, given in ((compiled, x.clone()), (stock, x.double())):
+        first = gradients(module(given.requires_grad_()), [given], create_graph=True)
+        second = gradients([first[0].square()], [given])
+        with torch.autograd.forward_ad.dual_level():
+            output, _ = module(torch.autograd.forward_ad.make_dual(given, given.cos()))
+            results.append([*second, torch.autograd.forward_ad.unpack_dual(output).tangent])
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("lengths", [None, torch.tensor([4, 2, 1])])
+def test_opcheck(dtype, lengths):
+    weights = list(nn.GRU(3, 5, bidirectional=True, dtype=dtype).parameters())
+    x = torch.randn(4, 3, 3, dtype=dtype, requires_grad=True)
+    h0 = torch.randn(2, 3, 5, dtype=dtype, requires_grad=True)
+    call = (2, None, lengths, None, "cpu", False)
+    torch.library.opcheck(torch.ops.fastgru.scan, (x, h0, weights, *call, True))
+    with torch.no_grad():
+        output, h_n, saved = torch.ops.fastgru.scan(x, h0, weights, *call, True)
+    arguments = (x.detach(), [w.detach() for w in weights], *call, saved, output, h_n, [True] * 3)
+    torch.library.opcheck(torch.ops.fastgru.scan_backward, arguments)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_gives_the_stock_operator(strict):
+    model, x = Model().eval(), torch.randn(6, 3, 2)
+    program = torch.export.export(model, (x,), strict=strict)
+    targets = [str(node.target) for node in program.graph.nodes]
+    assert "aten.gru.input" in targets and not any("fastgru" in target for target in targets)
+    assert_close(program.module()(x + 1), model(x + 1))
+
+
+def test_trace_gives_the_stock_operator():
+    model = Model().eval()
+    traced, x = torch.jit.trace(model, torch.randn(6, 3, 2)), torch.randn(9, 4, 2)
+    assert "aten::gru" in str(traced.inlined_graph)
+    stored = io.BytesIO()
+    torch.jit.save(traced, stored)
+    assert_close(torch.jit.load(io.BytesIO(stored.getvalue()))(x), model(x))
+
+
+def random_call():
+    return torch.randn(6, 3, 2), torch.randint(7, (3,)), torch.rand(6, 3) < 0.3
+
+
+def test_lengths_and_resets_stay_inputs_of_an_exported_graph():
+    model, call = Model().eval(), random_call()
+    traced = torch.jit.trace(model, random_call())
+    for graph in (torch.export.export(model, random_call()).module(), traced):
+        assert_close(graph(*call), model(*call))
+    with pytest.raises(RuntimeError):  # the loop is unrolled, so other lengths of input are refused
+        traced(torch.randn(7, 3, 2), call[1], torch.rand(7, 3) < 0.3)
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("extras", [False, True])
+def test_onnx(tmp_path, dynamo, extras):
+    runtime, onnx = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx")
+    model, path, count = Model().eval(), str(tmp_path / "model.onnx"), 3 if extras else 1
+    torch.onnx.export(model, random_call()[:count], path, dynamo=dynamo)
+    assert extras or "GRU" in {node.op_type for node in onnx.load(path).graph.node}
+    session, call = runtime.InferenceSession(path), random_call()[:count]
+    feed = {i.name: t.numpy() for i, t in zip(session.get_inputs(), call, strict=True)}
+    assert_close(map(torch.from_numpy, session.run(None, feed)), model(*call))
+
+
+def test_revert_serves_the_tools_that_know_only_stock():
+    model, x = nn.Sequential(fastgru.GRU(3, 5)), torch.randn(4, 2, 3)
+    expected = model(x)
+    fastgru.revert(model)
+    assert_close(torch.jit.script(model)(x), expected)
+    assert_close(torch.fx.symbolic_trace(model)(x), expected)
+    quantised = torch.ao.quantization.quantize_dynamic(model, {nn.GRU})
+    assert type(quantised[0]) is not nn.GRU
+    assert_close(quantised(x), expected, 0.05)

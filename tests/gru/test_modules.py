@@ -1,0 +1,225 @@
+"""Ours as an `nn.Module`: construction, copying, changed weights, conversion and dispatch."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize, prune
+from torch.utils.flop_counter import FlopCounterMode
+
+import fastgru
+from fastgru.backends import cpu
+from tests.oracle import assert_close, gradients, pair
+
+X = torch.linspace(-2, 2, 24).view(4, 2, 3)
+
+
+@pytest.mark.parametrize(
+    ("stock", "ours", "arguments"),
+    [(nn.GRU, fastgru.GRU, (3, 5, 2, True, True, 0.1, True)), (nn.GRUCell, fastgru.GRUCell, (3, 5))],
+)
+def test_one_seed_gives_the_module_of_stock(stock, ours, arguments):
+    expected = stock(*arguments)
+    torch.manual_seed(0)
+    module = ours(*arguments)
+    assert isinstance(module, stock) and repr(module) == repr(expected)
+    assert list(module.state_dict()) == list(expected.state_dict())
+    assert_close(module.parameters(), expected.parameters(), 0)
+    module.load_state_dict(expected.state_dict(), strict=True)
+    expected.load_state_dict(module.state_dict(), strict=True)
+
+
+def fused_step(module, name):
+    for parameter in module.parameters():
+        parameter.grad = torch.ones_like(parameter)
+    torch.optim.Adam(module.parameters(), 0.1, fused=True).step()
+
+
+def weight_drop(module, name):
+    weight = module._parameters.pop(name)
+    module.register_parameter("raw", weight)
+    module.register_forward_pre_hook(lambda m, _: setattr(m, name, m.raw * (m.raw > 0)))
+
+
+def load(module, name, assign):
+    module.load_state_dict({key: -w for key, w in module.state_dict().items()}, assign=assign)
+
+
+CHANGES = {
+    "data in place": lambda m, name: getattr(m, name).data.mul_(2),
+    "data replaced": lambda m, name: setattr(getattr(m, name), "data", getattr(m, name).data * 2),
+    "parameter replaced": lambda m, name: setattr(m, name, nn.Parameter(getattr(m, name) * 2)),
+    "fused optimiser": fused_step,
+    "loaded": lambda m, name: load(m, name, False),
+    "assigned": lambda m, name: load(m, name, True),
+    "weight norm": parametrizations.weight_norm,
+    "parametrized": lambda m, name: parametrize.register_parametrization(m, name, nn.Tanh()),
+    "pruned": lambda m, name: prune.l1_unstructured(m, name, 0.5),
+    "weight drop": weight_drop,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("cell", [False, True])
+def test_weights_are_read_live(device, cell, change):
+    results = []
+    for module in pair(3, 5, cell=cell, device=device):
+        x = X[0].to(next(module.parameters()))
+        module(x)
+        CHANGES[change](module, "weight_hh" if cell else "weight_hh_l0")
+        module(x)
+        for parameter in module.parameters():
+            parameter.data.mul_(1.5)
+        outputs = module(x, module(x) if cell else None)
+        results.append([*outputs, *gradients(outputs, module.parameters())])
+    assert_close(*results)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_copies_have_their_own_weights(clone):
+    ours, stock = pair(3, 5, 2)
+    twin = clone(ours)
+    ours.weight_hh_l0.data.zero_()
+    assert type(twin) is fastgru.GRU
+    assert_close(twin(X), stock(X.double()))
+
+
+def test_meta_device_and_back():
+    _, stock = pair(3, 5)
+    ours = fastgru.GRU(3, 5, device="meta")
+    for options in ({}, {"lengths": [1, 4]}, {"lengths": torch.ones(2, device="meta").long()}):
+        assert ours(X.to("meta"), **options)[0].shape == (4, 2, 5)
+    ours.to_empty(device="cpu").load_state_dict(stock.state_dict())
+    assert_close(ours(X), stock(X.double()))
+    assert_close(ours.double()(X.double()), stock(X.double()), 1e-12)
+
+
+def test_another_default_device_and_dtype():
+    ours, _ = pair(3, 5, 2, dropout=1.0)
+    expected = ours(X, lengths=[1, 4])
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.device("meta"):
+            assert_close(ours(X, lengths=[1, 4]), expected, 0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("x", "reason"),
+    [(X.as_subclass(Tagged), "subclass"), (torch.complex(X, -X).conj().imag, "negated")],
+)
+def test_tensors_that_a_kernel_must_not_read(x, reason):
+    ours, stock = pair(3, 5)
+    assert reason in fastgru.explain(ours, x).reason
+    assert_close(ours(x), stock(X.double()))
+
+
+def test_negated_gradient():
+    ours, stock = pair(3, 5)
+    grad = torch.randn(4, 2, 5)
+    lazy = torch.complex(grad, -grad).conj().imag
+    assert_close(
+        torch.autograd.grad(ours(X)[0], ours.parameters(), lazy),
+        torch.autograd.grad(stock(X.double())[0], stock.parameters(), grad.double()),
+    )
+
+
+def test_dispatch_modes_see_the_operators_of_stock():
+    counts = []
+    for module in pair(3, 5):
+        with FlopCounterMode(display=False) as counter:
+            module.float()(X)
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
+def test_explain():
+    ours, stock = pair(3, 5)
+    assert fastgru.explain(ours, X).backend == "cpu"
+    assert fastgru.explain(fastgru.GRUCell(3, 5), X[0]).backend == "cpu"
+    assert fastgru.explain(stock, X).backend == "torch"
+    route = fastgru.explain(ours.double(), X.double())
+    assert route.backend == "torch" and "float64" in route.reason
+
+
+def test_a_named_backend_raises_when_it_cannot_serve():
+    ours, _ = pair(3, 5)
+    with fastgru.backend("cpu"), pytest.raises(RuntimeError, match=r"cpu backend.*float64"):
+        ours.double()(X.double())
+    with pytest.raises(ValueError, match="one of auto"), fastgru.backend("gpu"):
+        pass
+
+
+def test_fallback_without_the_extension(monkeypatch):
+    monkeypatch.setattr(cpu, "problem", "not built")
+    monkeypatch.setattr(cpu, "extension", None)
+    ours, stock = pair(3, 5)
+    assert fastgru.explain(ours, X)[:2] == ("torch", "not built")
+    assert_close(ours(X), stock(X.double()))
+
+
+class LastState(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[1][-1]
+
+
+class Unchecked(nn.GRU):
+    def permute_hidden(self, hx, permutation):
+        return hx * 2
+
+
+def test_convert_and_revert_keep_what_a_model_holds():
+    model = nn.ModuleList([nn.GRU(3, 5), nn.GRU(3, 5), nn.GRUCell(3, 5)])
+    model[1].weight_hh_l0 = model[0].weight_hh_l0
+    model[1].eval().register_forward_hook(lambda module, x, outputs: outputs[0] + 1)
+    parameters, expected = list(model.parameters()), model[1](X)
+    optimiser = torch.optim.SGD(parameters, 0.1)
+
+    assert fastgru.convert(fastgru.convert(model)) is model
+    assert [type(m) for m in model] == [fastgru.GRU, fastgru.GRU, fastgru.GRUCell]
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    assert not model[1].training and model[1].weight_hh_l0 is model[0].weight_hh_l0
+    assert_close(model[1](X), expected)
+    model[1](X).sum().backward()
+    optimiser.step()
+    trained = model[1](X)
+    assert trained.sum() < expected.sum()
+
+    assert fastgru.revert(model) is model
+    assert [type(m) for m in model] == [nn.GRU, nn.GRU, nn.GRUCell]
+    assert_close(model[1](X), trained)
+
+
+def test_convert_keeps_parametrizations():
+    module = parametrizations.weight_norm(nn.GRU(3, 5), "weight_hh_l0")
+    expected = module(X)
+    fastgru.convert(module)
+    assert fastgru.explain(module, X).backend == "cpu"
+    assert_close(module(X), expected)
+    assert not isinstance(fastgru.revert(module), fastgru.GRU)
+    parametrize.remove_parametrizations(fastgru.convert(module), "weight_hh_l0")
+    assert type(module) is fastgru.GRU
+    assert_close(module(X), expected)
+
+
+def test_convert_keeps_a_subclass_and_speeds_it_up():
+    module = LastState(3, 5)
+    expected = module(X)
+    fastgru.convert(module)
+    for twin in (module, copy.deepcopy(module), pickle.loads(pickle.dumps(module))):
+        assert isinstance(twin, LastState) and isinstance(twin, fastgru.GRU)
+        assert_close(twin(X), expected)
+    with fastgru.backend("cpu"), pytest.raises(RuntimeError, match="cpu backend"):
+        module.double()(X.double())
+    assert type(fastgru.revert(module)) is LastState
+
+
+def test_convert_leaves_a_subclass_that_changes_the_steps_of_stock():
+    assert type(fastgru.convert(Unchecked(3, 5))) is Unchecked

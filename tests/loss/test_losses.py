@@ -1,0 +1,306 @@
+"""Both losses on each backend against float64 stock."""
+
+import math
+
+import pytest
+import torch
+from torch import func
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import fastgru
+from fastgru import linear_cross_entropy, linear_loss, masked_cross_entropy
+from tests.oracle import assert_close, double, gradients, relative_error, restride, stock_loss
+
+LENGTHS = [4, 2, 0]
+REDUCTIONS = ["mean", "sum", "none"]
+
+
+def stock_linear(hidden, weight, target, bias=None, lengths=None, **options):
+    return stock_loss(F.linear(hidden, weight, bias), target, lengths, **options)
+
+
+def with_gradients(loss, inputs):
+    return [loss, *gradients([loss], inputs)]
+
+
+def check(logits, target, device, lengths=None, **options):
+    logits = logits.to(device).requires_grad_()
+    exact = double(logits)
+    loss = masked_cross_entropy(logits, target.to(device), lengths, **options)
+    expected = stock_loss(exact, target, lengths, **options)
+    assert_close(with_gradients(loss, [logits]), with_gradients(expected, [exact]))
+
+
+@pytest.mark.parametrize("classes", [1, 2, 17, 200, 5003])
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_values(device, classes, reduction, smoothing):
+    if classes == 1:
+        smoothing = 0.0  # the exact answer is zero, which leaves no relative error to speak of
+    target = torch.randint(classes, (3, 4))
+    target[0, 1] = -100
+    options = {"reduction": reduction, "label_smoothing": smoothing}
+    check(torch.randn(3, 4, classes) * 3, target, device, LENGTHS, **options)
+
+
+@pytest.mark.parametrize("shape", [(), (5,), (2, 1, 3), (0,), (2, 0)])
+def test_any_leading_shape(device, shape):
+    check(torch.randn(*shape, 7), torch.randint(7, shape), device, reduction="none", ignore_index=2)
+
+
+@pytest.mark.parametrize("kind", ["strided", "transposed", "misaligned"])
+def test_strides(device, kind):
+    check(restride(torch.randn(6, 37), kind), torch.randint(37, (12,))[::2], device)
+
+
+def test_large_logits_keep_their_digits(device):
+    check(torch.randn(6, 37) + 1e5, torch.randint(37, (6,)), device, label_smoothing=0.2)
+
+
+def test_mean_is_over_live_tokens(device):
+    logits, target = torch.ones(3, 4, 10, device=device), torch.ones(3, 4, device=device).int()
+    assert masked_cross_entropy(logits, target, LENGTHS).item() == pytest.approx(math.log(10))
+    each = masked_cross_entropy(logits, target, LENGTHS, reduction="none")
+    assert_close(each, math.log(10) * torch.tensor([[1, 1, 1, 1], [1, 1, 0, 0], [0, 0, 0, 0]]))
+
+
+def test_nothing_live(device):
+    check(torch.randn(3, 4, 10), torch.zeros(3, 4).long(), device, [0, 0, 0])
+    check(torch.randn(3, 10), torch.full((3,), -100), device)
+
+
+def test_masked_positions_may_hold_anything(device):
+    logits, target = torch.randn(3, 4, 10), torch.randint(10, (3, 4))
+    logits[1, 2], logits[1, 3], logits[2] = math.nan, math.inf, -math.inf
+    target[1, 2], target[2] = 10**12, -7
+    check(logits, target, device, LENGTHS, label_smoothing=0.1)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_minus_infinity_for_other_classes(device):
+    logits = torch.randn(3, 9000)
+    logits[:, :8500] = logits[:, -1] = -math.inf
+    check(logits, torch.tensor([8500, 8700, 8998]), device)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_live_nan_is_not_hidden(device, value):
+    logits = torch.randn(2, 40, device=device)
+    logits[0, 33] = value
+    each = masked_cross_entropy(logits, torch.ones(2, device=device).long(), reduction="none")
+    assert each.isnan().tolist() == [True, False]
+
+
+def test_logits_survive_and_backward_repeats(device):
+    logits = torch.randn(5, 10, device=device, requires_grad=True)
+    before = logits.detach().clone()
+    loss = masked_cross_entropy(logits, torch.arange(5, device=device), reduction="none")
+    first = gradients([loss.mul_(2)], [logits], retain_graph=True)
+    assert_close([logits, *gradients([loss], [logits])], [before, *first], 0)
+
+
+@pytest.mark.parametrize("bad", [10, -1])
+def test_a_live_target_out_of_range_raises(device, bad):
+    if device == "cuda":
+        pytest.skip("a device assert ends the process")
+    target = torch.tensor([0, bad])
+    with pytest.raises((IndexError, RuntimeError), match=r"(?i)target"):
+        masked_cross_entropy(torch.zeros(2, 10), target)
+    with pytest.raises((IndexError, RuntimeError), match=r"(?i)target"):
+        linear_cross_entropy(torch.zeros(2, 3), torch.zeros(10, 3), target)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_low_precision_is_summed_in_float32(backend, device, dtype):
+    if (backend, device, dtype) == ("triton", "cpu", torch.bfloat16):
+        pytest.skip("Triton's interpreter has no bfloat16")
+    logits, target = torch.randn(4, 3001), torch.arange(4)
+    logits[target, target] = 15  # so sure that the probability would round to 1
+    logits = logits.to(device, dtype).requires_grad_()
+    exact = double(logits)
+    loss, grad = with_gradients(masked_cross_entropy(logits, target.to(device)), [logits])
+    expected, expected_grad = with_gradients(stock_loss(exact, target), [exact])
+    assert (loss.dtype, grad.dtype) == (torch.float32, dtype)
+    assert abs(loss.item() - expected.item()) < 1e-5
+    assert relative_error(grad[target, target], expected_grad[target, target]) < torch.finfo(dtype).eps
+
+
+def test_offsets_beyond_two_to_the_31():
+    # The pages of torch.empty cost nothing until they are touched.
+    logits = torch.empty(2**21 + 1, 1024, dtype=torch.bfloat16)
+    target = torch.full((len(logits),), -100)
+    logits[-1], target[-1] = torch.randn(1024), 5
+    with fastgru.backend("cpu"):
+        loss = masked_cross_entropy(logits, target)
+    assert_close(loss, stock_loss(logits[-1:].double(), target[-1:]))
+
+
+def layer(device="cpu", dtype=torch.float32, classes=53):
+    shapes = ((3, 4, 9), (classes, 9), (classes,))
+    return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
+
+
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("lengths", [None, LENGTHS, [0, 0, 0]])
+@pytest.mark.parametrize("bias", [False, True])
+def test_linear(device, monkeypatch, reduction, lengths, bias):
+    monkeypatch.setattr(linear_loss, "_CHUNK_LOGITS", {"cpu": 1, "triton": 1})
+    monkeypatch.setattr(linear_loss, "_FEWEST_ROWS", 4)
+    inputs, target = layer(device)[: 2 + bias], torch.randint(53, (3, 4))
+    exact = [double(tensor) for tensor in inputs]
+    target[0, 1] = -100
+    inputs[0].data[0, 1] = math.nan
+    options = {"lengths": lengths, "reduction": reduction, "label_smoothing": 0.1}
+    loss = linear_cross_entropy(*inputs[:2], target.to(device), *inputs[2:], **options)
+    expected = stock_linear(*exact[:2], target, *exact[2:], **options)
+    gradients([loss], inputs, retain_graph=True)
+    assert_close(with_gradients(loss * 3, inputs), with_gradients(expected * 3, exact))
+
+
+@pytest.mark.parametrize("trained", range(3))
+def test_linear_with_one_trained_input(device, trained):
+    inputs, target = layer(device), torch.randint(53, (3, 4))
+    exact = [double(t.requires_grad_(i == trained)) for i, t in enumerate(inputs)]
+    loss = linear_cross_entropy(*inputs[:2], target.to(device), inputs[2])
+    expected = stock_linear(*exact[:2], target, exact[2])
+    assert_close(with_gradients(loss, [inputs[trained]]), with_gradients(expected, [exact[trained]]))
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_linear_in_low_precision(device, autocast):
+    inputs, target = layer(device, torch.float16), torch.randint(53, (3, 4))
+    if autocast:
+        inputs[1] = inputs[1].detach().float().requires_grad_()
+    exact = [double(tensor) for tensor in inputs]
+    with torch.autocast(device, torch.float16, enabled=autocast):
+        loss = linear_cross_entropy(*inputs[:2], target.to(device), inputs[2])
+    assert loss.dtype is torch.float32
+    expected = stock_linear(*exact[:2], target, exact[2])
+    assert_close(with_gradients(loss, inputs), with_gradients(expected, exact), 3e-3)
+
+
+def both_losses(reduction="mean"):
+    """Functions of (hidden, weight, bias): our two ways to the loss, and stock's."""
+    target, options = torch.randint(53, (3, 4)), {"reduction": reduction}
+    lengths = torch.tensor(LENGTHS)
+    return (
+        lambda h, w, b: masked_cross_entropy(F.linear(h, w, b), target, lengths, **options),
+        lambda h, w, b: linear_cross_entropy(h, w, target, b, lengths, **options),
+        lambda h, w, b: stock_linear(h, w, target, b, lengths, **options),
+    )
+
+
+def second_derivative(loss, *inputs):
+    first = gradients([loss(*inputs).sin()], inputs, create_graph=True)
+    return gradients([grad.square() for grad in first], inputs)
+
+
+def checkpointed(loss, *inputs, reentrant):
+    checkpoint(loss, *inputs, use_reentrant=reentrant).sum().backward()
+    return [tensor.grad for tensor in inputs]
+
+
+def anomaly_checked(loss, *inputs):
+    with torch.autograd.set_detect_anomaly(True):
+        return gradients([loss(*inputs)], inputs)
+
+
+SCENARIOS = {
+    "double backward": second_derivative,
+    "jvp": lambda loss, *inputs: func.jvp(loss, inputs, inputs),
+    "jacrev": lambda loss, *inputs: func.jacrev(loss, (0, 1, 2))(*inputs),
+    "batched backward": lambda loss, *inputs: torch.autograd.functional.jacobian(
+        loss, inputs, vectorize=True
+    ),
+    "checkpoint": lambda *arguments: checkpointed(*arguments, reentrant=False),
+    "reentrant checkpoint": lambda *arguments: checkpointed(*arguments, reentrant=True),
+    "anomaly mode": anomaly_checked,
+    "inference mode": torch.inference_mode()(lambda loss, *inputs: loss(*inputs)),
+}
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.parametrize("which", [0, 1], ids=["masked", "linear"])
+def test_autograd(which, reduction, scenario):
+    losses, inputs, run = both_losses(reduction), layer(), SCENARIOS[scenario]
+    assert_close(run(losses[which], *inputs), run(losses[2], *map(double, inputs)))
+
+
+@pytest.mark.parametrize("which", [0, 1], ids=["masked", "linear"])
+def test_per_sample_gradients(which):
+    losses, (_, weight, bias) = both_losses(), layer()
+    samples = torch.randn(2, 3, 4, 9)
+    found = func.vmap(func.grad(losses[which], 1), (0, None, None))(samples, weight, bias)
+    each = [func.grad(losses[2], 1)(*map(double, (hidden, weight, bias))) for hidden in samples]
+    assert_close(found, torch.stack(each))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(("reduction", "compiler"), [("mean", "inductor"), ("none", "aot_eager")])
+def test_one_compiled_graph_for_any_number_of_steps(reduction, compiler):
+    def losses(hidden, weight, bias, target, lengths):
+        logits = F.linear(hidden, weight, bias)
+        return (
+            masked_cross_entropy(logits, target, lengths, reduction=reduction),
+            linear_cross_entropy(hidden, weight, target, bias, lengths, reduction=reduction),
+        )
+
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend(compiler)
+    compiled = torch.compile(losses, backend=counter, fullgraph=True, dynamic=True)
+    for steps in (4, 7):
+        inputs = [torch.randn(3, steps, 9, requires_grad=True), *layer()[1:]]
+        rest = (torch.randint(53, (3, steps)), torch.tensor(LENGTHS))
+        found, expected = compiled(*inputs, *rest), losses(*inputs, *rest)
+        assert_close([*found, *gradients(found, inputs)], [*expected, *gradients(expected, inputs)])
+    assert counter.frame_count == 1
+
+
+def test_opcheck():
+    hidden, weight, bias = layer(classes=9)
+    rows = hidden.detach().flatten(0, 1).requires_grad_()
+    targets = (torch.randint(9, (12,)), torch.tensor(LENGTHS), 4, -100, 0.1)
+    operators = torch.ops.fastgru
+    torch.library.opcheck(operators.loss_rows, (rows, *targets, "cpu"))
+    stats = operators.loss_rows(rows.detach(), *targets, "cpu")
+    arguments = (rows.detach(), stats, torch.rand(12), *targets, "cpu")
+    torch.library.opcheck(operators.loss_rows_backward, arguments)
+    for reduction in ("mean", "none"):
+        arguments = (rows, weight, bias, None, *targets, reduction, "cpu", [True] * 3)
+        torch.library.opcheck(operators.linear_loss, arguments)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"target": torch.zeros(4, 3).long()}, ValueError, r"target \[4, 3\]"),
+        ({"target": torch.zeros(3, 4)}, TypeError, "integer"),
+        ({"target": torch.zeros(3, 4, device="meta").long()}, RuntimeError, "meta"),
+        ({"lengths": [5, 0, 0]}, ValueError, "got 5"),
+        ({"lengths": [1, 1]}, ValueError, "3 rows"),
+        ({"reduction": "average"}, ValueError, "average"),
+        ({"label_smoothing": 1.5}, ValueError, "1.5"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    options = {"target": torch.zeros(3, 4).long(), **changes}
+    with pytest.raises(error, match=message):
+        masked_cross_entropy(torch.zeros(3, 4, 9), **options)
+    with pytest.raises(error, match=message):
+        linear_cross_entropy(torch.zeros(3, 4, 9), torch.zeros(5, 9), **options)
+
+
+def test_bad_layer():
+    hidden, target = torch.zeros(3, 9), torch.zeros(3).long()
+    with pytest.raises(ValueError, match="weight must be"):
+        linear_cross_entropy(hidden, torch.zeros(9, 5), target)
+    with pytest.raises(ValueError, match="bias must be"):
+        linear_cross_entropy(hidden, torch.zeros(5, 9), target, torch.zeros(4))
+    with pytest.raises(RuntimeError, match="float64"):
+        linear_cross_entropy(hidden, torch.zeros(5, 9).double(), target)
+    with pytest.raises(ValueError, match="three dimensions"):
+        masked_cross_entropy(hidden, target, [1, 1, 1])
