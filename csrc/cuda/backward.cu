@@ -30,7 +30,8 @@ using Addends = PartialSums[kAddends];
 
 struct Shared {
   Mailbox<Addends, sizeof(Addends)> addends;
-  Operand<3 * kUnits> gradients[kBuffers];  // a warp may start a step while another still multiplies
+  // Two in a cluster, where a warp may start a step while another still multiplies.
+  Operand<3 * kUnits> gradients[kBuffers];
 };
 
 struct Inputs {
@@ -52,7 +53,9 @@ FASTGRU_INLINE Inputs fetch(const BackwardWalk& walk, const Place& place, unsign
   inputs.step = step;
   const Element* saved = place.at(walk.saved, layout, step, kSavedSlots);
 #pragma unroll
-  for (int i = 0; i < kSavedSlots; ++i) inputs.saved[i] = place.load(saved + i * kHidden, step.live);
+  for (int i = 0; i < kSavedSlots; ++i) {
+    inputs.saved[i] = place.load(saved + i * kHidden, step.live);
+  }
   inputs.grad_output =
       place.load(place.at(walk.grad_output, layout, step, 1), step.live && walk.grad_output);
   inputs.reset = reset_at(layout, step);
@@ -61,7 +64,8 @@ FASTGRU_INLINE Inputs fetch(const BackwardWalk& walk, const Place& place, unsign
 
 // A lane's fragment of the transposed weights: units `unit` and `unit + 1` of the state, against
 // the block's gate gradients from number `first` on.
-FASTGRU_INLINE Words<4> transposed(const Element* w_hh, unsigned rank, unsigned unit, unsigned first) {
+FASTGRU_INLINE Words<4> transposed(const Element* w_hh, unsigned rank, unsigned unit,
+                                   unsigned first) {
   const unsigned gate = first / kUnits, source = rank * kUnits + first % kUnits;
   const Element* from = w_hh + ((gate * kHidden + source) * kHidden + unit);
   Words<4> words{};
@@ -83,9 +87,9 @@ FASTGRU_INLINE void walk_backward(const BackwardWalk& walk) {
 
   const unsigned first_tile = warp_index() / kSplit * kWarpTiles, part = warp_index() % kSplit;
   const Weights<kWarpTiles, kWarpSlices> weights([&](int tile, int slice) {
-    return transposed(place.of(layout.w_hh), place.rank,
-                      (first_tile + tile) * kTileUnits + 2 * lane_group(),
-                      (part * kWarpSlices + slice) * kSliceElements + 2 * lane_in_group() * kPerWord);
+    return transposed(
+        place.of(layout.w_hh), place.rank, (first_tile + tile) * kTileUnits + 2 * lane_group(),
+        (part * kWarpSlices + slice) * kSliceElements + 2 * lane_in_group() * kPerWord);
   });
 
   Pair grad_state =
@@ -118,7 +122,9 @@ FASTGRU_INLINE void walk_backward(const BackwardWalk& walk) {
     if (place.exists(layout, now.step)) {
       Element* row = place.at(walk.gate_grads, layout, now.step, kGradientSlots);
 #pragma unroll
-      for (int slot = 0; slot < kGradientSlots; ++slot) place.store(row + slot * kHidden, slots[slot]);
+      for (int slot = 0; slot < kGradientSlots; ++slot) {
+        place.store(row + slot * kHidden, slots[slot]);
+      }
     }
     const bool flows = now.step.live && !now.reset;
     const Pair direct = now.step.live ? keep_if(flows, grad * gates.z) : grad_state;

@@ -37,7 +37,7 @@ FASTGRU_INLINE Inputs fetch(const ForwardWalk& walk, const Place& place, unsigne
   const Step step = place.step(layout, index, place.direction);
   const unsigned slot = place.prefetched_slot();
   place.prefetch_pair(place.at(walk.gates, layout, later, walk.slots) + slot * kHidden,
-                     later.live && slot < 3);
+                      later.live && slot < 3);
   const Element* row = place.at(walk.gates, layout, step, walk.slots);
   return {step, place.load(row, step.live), place.load(row + kHidden, step.live),
           place.load(row + 2 * kHidden, step.live), reset_at(layout, step)};
@@ -77,7 +77,8 @@ FASTGRU_INLINE void walk_forward(const ForwardWalk& walk) {
     const unsigned unit = place.rank * kUnits + tile * kTileUnits + 2 * lane_group();
     const unsigned first =
         (half * kHalfSlices + slice) * kSliceElements + 2 * lane_in_group() * kPerWord;
-    const Element* from = place.of(layout.w_hh) + (unit * kHidden + first) + gate * kHidden * kHidden;
+    const Element* from =
+        place.of(layout.w_hh) + (unit * kHidden + first) + gate * kHidden * kHidden;
     const Words<2> even = load_run<2>(from, first, is_unit(unit));
     const Words<2> odd = load_run<2>(from + kHidden, first, is_unit(unit + 1));
     return Words<4>{{even.at[0], odd.at[0], even.at[1], odd.at[1]}};
@@ -98,8 +99,9 @@ FASTGRU_INLINE void walk_forward(const ForwardWalk& walk) {
     const Inputs now = next;
     next = fetch(walk, place, index + 1);
 
-    weights.multiply<3>(shared.states.receive(index), half * kHalfSlices,
-                        [&](int gate, Words<4> sums) { shared.sums[gate][half].written(tile) = sums; });
+    weights.multiply<3>(
+        shared.states.receive(index), half * kHalfSlices,
+        [&](int gate, Words<4> sums) { shared.sums[gate][half].written(tile) = sums; });
     sync_block();  // both halves of every sum are written
 
     // Rows do not mix in the product, so a reset can drop its result afterwards.
@@ -123,7 +125,9 @@ FASTGRU_INLINE void walk_forward(const ForwardWalk& walk) {
       Element* saved = place.at(walk.gates, layout, now.step, kSavedSlots);
       const Pair slots[kSavedSlots] = {gates.r, gates.z, gates.n, gates.hidden_n, before};
 #pragma unroll
-      for (int slot = 0; slot < kSavedSlots; ++slot) place.store(saved + slot * kHidden, slots[slot]);
+      for (int slot = 0; slot < kSavedSlots; ++slot) {
+        place.store(saved + slot * kHidden, slots[slot]);
+      }
     }
   }
 

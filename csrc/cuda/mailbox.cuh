@@ -17,7 +17,9 @@ struct Mailbox {
 
   FASTGRU_INLINE void open() {
     if constexpr (kBlocks > 1) {
-      if (thread_index() < kBuffers) init_barrier(&landed[thread_index()]);
+      if (thread_index() == 0) {
+        for (Barrier& barrier : landed) init_barrier(&barrier);
+      }
       sync_cluster();  // no peer sends before the barriers exist
     }
   }

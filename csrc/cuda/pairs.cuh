@@ -5,8 +5,14 @@
 
 namespace fastgru {
 
-template <int PerWord> struct Bits { using Type = Word; };
-template <> struct Bits<2> { using Type = unsigned short; };
+template <int PerWord>
+struct Bits {
+  using Type = Word;
+};
+template <>
+struct Bits<2> {
+  using Type = unsigned short;
+};
 
 using Element = Bits<kPerWord>::Type;
 constexpr int kPairWords = 2 / kPerWord;
@@ -33,9 +39,9 @@ FASTGRU_INLINE Packed pack(Pair pair) {
 
 FASTGRU_INLINE Pair unpack(Packed packed) {
   const Word word = packed.at[0];
-  if constexpr (kFormat == Format::float16) return {widen_float16(word), widen_float16(word >> 16)};
-  else if constexpr (kFormat == Format::bfloat16) return {from_bits(word << 16), from_bits(word & 0xffff0000u)};
-  else return {from_bits(word), from_bits(packed.at[kPairWords - 1])};
+  if (kFormat == Format::float16) return {widen_float16(word), widen_float16(word >> 16)};
+  if (kFormat == Format::bfloat16) return {from_bits(word << 16), from_bits(word & 0xffff0000u)};
+  return {from_bits(word), from_bits(packed.at[kPairWords - 1])};
 }
 
 // Stored words as mma takes them.

@@ -10,7 +10,7 @@
 #define FASTGRU_CLUSTER
 #endif
 
-#define FASTGRU_KERNEL(name, Arguments)                                              \
+#define FASTGRU_KERNEL(name, Arguments)                                            \
   extern "C" __global__ void FASTGRU_CLUSTER __launch_bounds__(FASTGRU_THREADS, 1) \
       name(const Arguments arguments)
 
@@ -74,11 +74,12 @@ FASTGRU_INLINE float reciprocal(float divisor) {
   return value;
 }
 
-#define FASTGRU_MMA(shape, type)                                                          \
-  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type ".f32 "            \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"          \
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                           \
-               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b.at[0]),    \
+#define FASTGRU_MMA(shape, type)                                                       \
+  asm volatile("mma.sync.aligned." shape ".row.col.f32." type "." type                 \
+               ".f32 "                                                                 \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"       \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                        \
+               : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b.at[0]), \
                  "r"(b.at[1]))
 
 // A warp adds A (16 rows by 8 words) times B (8 words by 8 columns) to C. Lane 4g + t holds
@@ -111,7 +112,9 @@ FASTGRU_INLINE unsigned shared_address(const void* local) {
 
 FASTGRU_INLINE unsigned peer_address(const void* local, unsigned rank) {
   unsigned address;
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(local)), "r"(rank));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(address)
+      : "r"(shared_address(local)), "r"(rank));
   return address;
 }
 
@@ -161,13 +164,14 @@ FASTGRU_INLINE void wait_phase(Barrier* barrier, unsigned parity) {
 #pragma unroll 1
   for (unsigned tries = 0;; ++tries) {
     unsigned ended;
-    asm volatile("{\n\t.reg .pred ended;\n\t"
-                 "mbarrier.try_wait.parity." FASTGRU_WAIT_ORDER
-                 ".cluster.shared::cta.b64 ended, [%1], %2;\n\t"
-                 "selp.u32 %0, 1, 0, ended;\n\t}"
-                 : "=r"(ended)
-                 : "r"(shared_address(barrier)), "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{\n\t.reg .pred ended;\n\t"
+        "mbarrier.try_wait.parity." FASTGRU_WAIT_ORDER
+        ".cluster.shared::cta.b64 ended, [%1], %2;\n\t"
+        "selp.u32 %0, 1, 0, ended;\n\t}"
+        : "=r"(ended)
+        : "r"(shared_address(barrier)), "r"(parity)
+        : "memory");
     if (ended) break;
     if (tries == 1u << 26) __trap();
   }

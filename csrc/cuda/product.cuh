@@ -27,7 +27,8 @@ struct alignas(16) Operand {
   }
 
   FASTGRU_INLINE Words<2> fragment(unsigned slice) const {
-    return *reinterpret_cast<const Words<2>*>(&words[lane_group()][8 * slice + 2 * lane_in_group()]);
+    return *reinterpret_cast<const Words<2>*>(
+        &words[lane_group()][8 * slice + 2 * lane_in_group()]);
   }
 };
 
@@ -64,7 +65,7 @@ FASTGRU_INLINE Pair total(const PartialSums (&addends)[N], const Place& place) {
   return sum;
 }
 
-// Tiles by Slices fragments a lane. Those for which the registers have no room lie in shared memory.
+// Tiles by Slices fragments a lane. What the registers cannot hold lies in shared memory.
 template <int Tiles, int Slices>
 struct Weights {
   static constexpr int kInRegisters = Tiles * Slices - FASTGRU_SHARED_FRAGMENTS;

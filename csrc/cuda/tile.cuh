@@ -29,7 +29,7 @@ FASTGRU_INLINE bool is_unit(unsigned unit) { return kHidden == kPadded || unit <
 template <int N>
 constexpr bool kWholeRuns = kHidden % (N * kPerWord) == 0;
 
-// N words at `from`, which is element `first` of a row. Zeros past its end, or if it is not `there`.
+// N words at `from`, element `first` of a row. Zeros past the row's end, or if it is not `there`.
 template <int N>
 FASTGRU_INLINE Words<N> load_run(const Element* from, unsigned first, bool there) {
   Words<N> words{};
@@ -91,12 +91,13 @@ struct Place {
     return step.live || (in_batch && !layout.offsets);
   }
 
-  // The thread's pair in the step's first slot, in a tensor of (positions, directions, slots, kHidden).
+  // The thread's pair in the step's first slot of (positions, directions, slots, kHidden).
   template <class T>
   FASTGRU_INLINE T* at(T* tensor, const Layout& layout, Step step, unsigned slots) const {
     // Split so that a step costs one wide multiply-add: the rest is the same at every step.
     const unsigned stride = static_cast<unsigned>(layout.directions) * slots * kHidden * sizeof(T);
-    const char* first = reinterpret_cast<const char*>(tensor + (direction * slots * kHidden + unit));
+    const char* first =
+        reinterpret_cast<const char*>(tensor + (direction * slots * kHidden + unit));
     return (T*)(first + static_cast<unsigned long long>(step.position) * stride);
   }
 

@@ -32,11 +32,10 @@ def sources() -> Mapping[str, str]:
 
 def cubin(variant: Variant, arch: int) -> bytes:
     """The variant's machine code for `sm_{arch}`, compiled only if the cache lacks it."""
-    directory = cache_directory()
-    if directory is None:
-        return compile_variant(variant, arch).cubin
     recipe = (_checked(_nvrtc().nvrtcVersion()), variant.source, _options(variant, arch), sources())
-    path = directory / f"{variant.source}-{hashlib.sha256(repr(recipe).encode()).hexdigest()}"
+    path = (
+        cache_directory() / f"{variant.source}-{hashlib.sha256(repr(recipe).encode()).hexdigest()}"
+    )
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
@@ -47,13 +46,13 @@ def cubin(variant: Variant, arch: int) -> bytes:
     return code
 
 
-def cache_directory() -> Path | None:
+def cache_directory() -> Path:
     if chosen := os.environ.get("FASTGRU_KERNEL_CACHE"):
         return Path(chosen)
     try:
         import platformdirs
     except ImportError:  # a bare checkout
-        return None
+        return Path(os.path.expanduser("~/.cache/fastgru/kernels"))
     return platformdirs.user_cache_path("fastgru") / "kernels"
 
 

@@ -15,8 +15,8 @@ FRAGMENT_BYTES = 16  # a lane's share of one mma's weights
 _SHAPES = ((32, 1), (64, 1), (96, 1), (128, 1), (32, 6), (32, 8), (64, 6), (64, 8))
 
 # How many fragments a thread's registers hold beside the rest of a step, by threads a block.
-_REGISTER_FRAGMENTS = {128: 42, 256: 48, 384: 24, 512: 16}
-_PADDING_FRAGMENTS = 6  # what the bounds checks cost, in a cluster whose last units are padding
+_REGISTER_FRAGMENTS = {128: 42, 256: 46, 384: 24, 512: 16}
+_PADDING_FRAGMENTS = 4  # what the bounds checks cost, in a cluster whose last units are padding
 
 
 class KernelError(RuntimeError):

@@ -54,7 +54,9 @@ void mma_tf32(Lane (&lanes)[32]) {
       const int row = i == 0 || i == 2 ? group : group + 8;
       a[row][i < 2 ? in_group : in_group + 4] = widen(lanes[lane].a[i]);
     }
-    for (int i = 0; i < 2; ++i) b[i == 0 ? in_group : in_group + 4][group] = widen(lanes[lane].b[i]);
+    for (int i = 0; i < 2; ++i) {
+      b[i == 0 ? in_group : in_group + 4][group] = widen(lanes[lane].b[i]);
+    }
   }
   accumulate(lanes, a, b);
 }

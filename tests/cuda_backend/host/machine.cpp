@@ -1,5 +1,6 @@
-// Runs each GPU thread on a stack of its own, in a seeded random order. They are user-level threads:
-// the system's would take seconds a step, and their locks would hide races from ThreadSanitizer.
+// Runs each GPU thread on a stack of its own, in a seeded random order. They are user-level
+// threads: the system's would take seconds a step, and their locks would hide races from
+// ThreadSanitizer.
 #include "machine.h"
 
 #include <sys/mman.h>
@@ -170,7 +171,8 @@ void start_thread(Identity identity, Block& block) {
   Thread& thread = cluster->threads.emplace_back();
   thread.identity = identity;
   thread.block = &block;
-  void* stack = mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* stack =
+      mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (stack == MAP_FAILED) fail("no memory for a stack");
   getcontext(&thread.registers);
   thread.registers.uc_stack = {stack, 0, kStackBytes};
@@ -266,7 +268,8 @@ void* in_peer(const void* local, unsigned rank) {
 
 void init_barrier(void* address) { cluster->mbarriers[address].owner = self->block; }
 
-// The arrival releases at the block's scope only, which the kernel must not rely on: it is left out.
+// The arrival releases at the block's scope only, which the kernel must not rely on: it is left
+// out.
 void expect_bytes(void* address, unsigned bytes) {
   Mbarrier& barrier = mbarrier_at(address);
   if (barrier.arrived) fail("two arrivals in one phase of an mbarrier");

@@ -4,9 +4,9 @@
 #include "machine.h"
 #include "words.cuh"
 
-#define FASTGRU_KERNEL(name, Arguments)                                                    \
-  static void name(const Arguments arguments);                                             \
-  const unsigned long emulator::kArgumentBytes = sizeof(Arguments);                        \
+#define FASTGRU_KERNEL(name, Arguments)                                                     \
+  static void name(const Arguments arguments);                                              \
+  const unsigned long emulator::kArgumentBytes = sizeof(Arguments);                         \
   void emulator::kernel(const void* given) { name(*static_cast<const Arguments*>(given)); } \
   static void name(const Arguments arguments)
 

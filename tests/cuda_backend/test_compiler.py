@@ -1,0 +1,118 @@
+"""NVRTC builds each shape for each card within its registers and shared memory, and only once."""
+
+import re
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import triton
+from torch import bfloat16, float16, float32
+
+from fastgru.backends.cuda import compiler, driver, probes
+from fastgru.backends.cuda.variants import FORMATS, max_hidden, walk_variant
+
+SHARED_LIMITS = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # bytes a block
+
+# Every shape when full. The fullest also padded, in runs of words and element by element.
+SIZES = [32, 64, 96, 128, 192, 256, 384, 512, 127, 254, 255, 500, 511]
+BUILDS = [
+    (arch, dtype, hidden)
+    for arch in SHARED_LIMITS
+    for dtype in FORMATS
+    for hidden in SIZES
+    if hidden <= max_hidden(dtype, arch)
+    and (dtype != bfloat16 or hidden in (128, 256, 511, 512))  # it differs only in conversions
+    and (dtype == float32 or hidden not in (254, 255))
+]
+SMALL = walk_variant("forward", float16, 32)
+
+
+def reported(what, log):
+    return int(re.search(rf"(\d+) {what}", log)[1])
+
+
+def spills_in_time_loop(compiled, directory):
+    """Loading the weights may spill, once. The time loop is the one around every mma."""
+    if not reported("bytes stack frame", compiled.log):
+        return []
+    file = directory / "kernel.cubin"
+    file.write_bytes(compiled.cubin)
+    text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file], text=True)
+    first, last = text.index("HMMA"), text.rindex("HMMA")
+    for jump in re.finditer(r"BRA.*`\((\S+)\)", text[last:]):
+        if (top := text.index(f"\n{jump[1]}:")) < first:
+            return re.findall(r"\b(?:LDL|STL).*", text[top : last + jump.end()])
+    raise AssertionError("no loop holds the products")
+
+
+def test_spills_in_the_time_loop_are_seen(tmp_path):
+    crowded = walk_variant("forward", float32, 128)._replace(shared_fragments=0)
+    assert spills_in_time_loop(compiler.compile_variant(crowded, 90), tmp_path)
+
+
+@pytest.mark.parametrize(("arch", "dtype", "hidden"), BUILDS, ids=str)
+def test_both_walks_fit_without_spills(arch, dtype, hidden, tmp_path):
+    for source in ("forward", "backward"):
+        variant = walk_variant(source, dtype, hidden)
+        compiled = compiler.compile_variant(variant, arch)
+        log = compiled.log
+        assert "warning" not in log
+        assert spills_in_time_loop(compiled, tmp_path) == []
+        assert reported("registers", log) * variant.threads <= 2**16
+        assert reported("bytes smem", log) + variant.dynamic_shared_bytes <= SHARED_LIMITS[arch]
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_every_probe_compiles(arch):
+    load = mock.Mock()
+    with mock.patch.multiple(driver, load=load, architecture=lambda device: arch):
+        passed = probes.check_primitives()
+    assert not any(passed.values()), "a probe passes although no kernel ran"
+    for call in load.call_args_list:
+        assert "warning" not in compiler.compile_variant(call.args[0], arch).log
+
+
+@pytest.fixture
+def compilations():
+    with mock.patch.object(compiler, "compile_variant", wraps=compiler.compile_variant) as spy:
+        yield spy
+
+
+def test_the_cache_tells_variants_cards_and_sources_apart(compilations, monkeypatch):
+    first = compiler.cubin(SMALL, 90)
+    assert compiler.cubin(SMALL, 90) == first and compilations.call_count == 1
+    others = [compiler.cubin(SMALL, 80), compiler.cubin(SMALL._replace(hidden=30), 90)]
+    others.append(compiler.cubin(SMALL._replace(dtype=bfloat16), 90))
+    edited = {name: text.replace("= 6;", "= 9;") for name, text in compiler.sources().items()}
+    monkeypatch.setattr(compiler, "sources", lambda: edited)
+    assert len({first, *others, compiler.cubin(SMALL, 90)}) == 5
+
+
+@pytest.mark.parametrize("kept", [0, 1000])
+def test_a_damaged_file_is_replaced(kept, compilations, kernel_cache):
+    code = compiler.cubin(SMALL, 90)
+    (file,) = kernel_cache.iterdir()
+    file.write_bytes(file.read_bytes()[:kept])
+    assert compiler.cubin(SMALL, 90) == compiler.cubin(SMALL, 90) == code
+    assert compilations.call_count == 2
+
+
+def test_a_cache_that_cannot_be_written_is_no_error(kernel_cache):
+    kernel_cache.write_text("a file in the directory's place")
+    assert compiler.cubin(SMALL, 90).startswith(b"\x7fELF")
+
+
+def test_writers_at_the_same_time_leave_one_whole_file(kernel_cache, monkeypatch):
+    compiled, together = compiler.compile_variant(SMALL, 90), threading.Barrier(4, timeout=60)
+
+    def finish_together(variant, arch):
+        together.wait()
+        return compiled
+
+    monkeypatch.setattr(compiler, "compile_variant", finish_together)
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(compiler.cubin, [SMALL] * 4, [90] * 4)) == {compiled.cubin}
+    (file,) = kernel_cache.iterdir()
+    assert file.read_bytes().endswith(compiled.cubin)
