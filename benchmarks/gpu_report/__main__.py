@@ -70,12 +70,17 @@ def main(arguments: list[str] | None = None) -> int:
     return 1 if troubles else 0
 
 
-def _setting(device: torch.device, commit: str | None) -> Record:
+def sources_digest() -> str:
+    """Tells whether two runs measured the same code, where there is no git history to ask."""
     sources = hashlib.sha256()
     for folder in ("fastgru", "csrc", "seq2seq"):
         for path in sorted((ROOT / folder).rglob("*")):
             if path.suffix in (".py", ".h", ".cu", ".cuh"):
                 sources.update(path.read_bytes())
+    return sources.hexdigest()[:16]
+
+
+def _setting(device: torch.device, commit: str | None) -> Record:
     return {
         "card": table.identity(device)["card"],
         "rehearsal": device.type != "cuda",
@@ -84,7 +89,7 @@ def _setting(device: torch.device, commit: str | None) -> Record:
         "triton": table.triton_version(),
         "cuda": torch.version.cuda,
         "cudnn": torch.backends.cudnn.version(),
-        "sources": sources.hexdigest()[:16],
+        "sources": sources_digest(),
         "commit": commit or _commit(),
     }
 
@@ -105,6 +110,8 @@ def _earlier_results(setting: Record, *paths: Path) -> dict[str, Record]:
         report = json.loads(path.read_text())
         if report["setting"] | {"commit": setting["commit"]} == setting:
             return dict(report["results"])
+        if path == paths[0]:  # it is about to be replaced, and a card is hard to come by
+            shutil.copy(path, path.with_suffix(".previous.json"))
     return {}
 
 

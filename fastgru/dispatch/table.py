@@ -114,7 +114,7 @@ def write_json(path: Path, content: object) -> None:
 def find(device: torch.device) -> Table | None:
     """The user's table for this card and these versions, else a shipped one."""
     pattern, wanted = f"{_card_prefix(device)}*.json", identity(device)
-    ignored = []
+    ignored: list[str] = []
     for directory in (user_directory(), SHIPPED):
         for path in sorted(directory.glob(pattern)):
             try:

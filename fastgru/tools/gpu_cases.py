@@ -52,7 +52,7 @@ def served(
 @contextlib.contextmanager
 def running(kernel: str, precision: str) -> Iterator[None]:
     """Force a kernel (or `auto`) and set cuDNN's TF32 flag. Time stock inside this too."""
-    flags: Any = torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+    flags: Any = torch.backends.cudnn.rnn
     previous, flags.fp32_precision = flags.fp32_precision, "tf32" if precision == "tf32" else "ieee"
     with contextlib.ExitStack() as stack:
         stack.callback(setattr, flags, "fp32_precision", previous)

@@ -138,4 +138,4 @@ call = Call(torch.device("cuda:0"), torch.float16, 1, 1, 1, 1, 1, False, False, 
 print([gpu.choose(call, name)[:2] for name in ("auto", "triton", "cuda")], gpu.describe())
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert printed.count("('torch', \"Triton 3.6 or later is needed") == 3
+    assert printed.count("('torch', 'Triton 3.6 or later is needed") == 3

@@ -7,7 +7,7 @@ import os
 import pytest
 import torch
 
-from benchmarks.gpu_report.__main__ import main
+from benchmarks.gpu_report import __main__ as report_command
 from fastgru.dispatch import table
 from fastgru.tools import tune
 
@@ -27,9 +27,11 @@ def test_the_report_runs_in_parts(tmp_path, monkeypatch):
     sanitizer.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
 
+    digest = report_command.sources_digest()  # the sources may be edited while this runs
+    monkeypatch.setattr(report_command, "sources_digest", lambda: digest)
     common = ["--rehearse", "--out", str(tmp_path), "--kernel", "grid", "--part"]
-    assert main([*common, "check"]) == 0
-    assert main([*common, "float16", "extras", "sanitize"]) == 0
+    assert report_command.main([*common, "check"]) == 0
+    assert report_command.main([*common, "float16", "extras", "sanitize"]) == 0
 
     report = json.loads(
         (tmp_path / f"gpu-report_{table.file_name(torch.device('cpu'))}").read_text()

@@ -96,7 +96,7 @@ def run_all(_):
             for hidden in (13, 64, 200, 256, 512, 1024, 2048):
                 for batch in (1 << power for power in range(4, 15)):
                     run_layer("grid", precision, batch, hidden, training=training)
-                run_layer("stepped", precision, 2**15, hidden, 2, training=training)
+                    run_layer("stepped", precision, batch, hidden, 2, training=training)
         for classes in (10, 200, 201, 1000, 32000, 50257, 256000):
             for smoothing in (0.0, 0.1):
                 run_loss(precision, classes, smoothing)

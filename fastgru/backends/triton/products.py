@@ -26,7 +26,7 @@ class Blocks(NamedTuple):
     depth: int
     tf32: bool
 
-    def count(self, rows: int, columns: int) -> int:
+    def needed(self, rows: int, columns: int) -> int:
         return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
 
 
@@ -39,7 +39,7 @@ def project(
     blocks = _blocks(x.device, dtype, tf32, positions, 3 * hidden, features)
     _kernel("project", blocks, FEATURES=features, HIDDEN=hidden, SLOTS=slots).launch(
         x.device,
-        (blocks.count(positions, 3 * hidden), directions, 1),
+        (blocks.needed(positions, 3 * hidden), directions, 1),
         (x, *each_direction(w_ih, dtype), *each_direction(b_ih, dtype), gates),
         (positions,),
     )
@@ -54,7 +54,7 @@ def input_gradient(gate_grads: Tensor, w_ih: Sequence[Tensor], grad_x: Tensor, t
     )
     kernel.launch(
         grad_x.device,
-        (blocks.count(positions, features), 1, 1),
+        (blocks.needed(positions, features), 1, 1),
         (gate_grads, *each_direction(w_ih, dtype), grad_x),
         (positions,),
     )
@@ -119,7 +119,7 @@ def _blocks(
         return Blocks(64, min(64, padded(columns)), 16, tf32=False)
     depth = min(128 // dtype.itemsize, padded(depth))
     large = Blocks(128, min(128, padded(columns)), depth, tf32=dtype == torch.float32)
-    if large.count(rows, columns) * copies >= tiles.card_of(device).processors:
+    if large.needed(rows, columns) * copies >= tiles.card_of(device).processors:
         return large
     return large._replace(rows=64, columns=min(64, large.columns))
 

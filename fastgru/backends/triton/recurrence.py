@@ -121,8 +121,7 @@ def _tiling(
     hidden: int,
     directions: int,
 ) -> tiles.Tiling | None:
-    choose = tiles.resident_tiling if kernel == "resident" else tiles.stepped_tiling
-    return choose(card, dtype, tf32, batch, hidden, directions)
+    return tiles.TILINGS[kernel](card, dtype, tf32, batch, hidden, directions)
 
 
 @functools.cache

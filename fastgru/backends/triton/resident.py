@@ -10,7 +10,6 @@ import triton.language as tl
 from fastgru.backends.triton.gates import open_gates
 from fastgru.backends.triton.primitives import (
     as_operand,
-    dot,
     for_direction,
     is_given,
     spread_out,
@@ -18,6 +17,7 @@ from fastgru.backends.triton.primitives import (
 )
 from fastgru.backends.triton.step import (
     as_operands,
+    dot_each_gate,
     earlier_gradient,
     load_biases,
     load_lengths,
@@ -62,6 +62,7 @@ def resident_forward(
     weights = load_weights(w_hh, tl.arange(0, UNITS)[:, None], units, HIDDEN)
     weights = as_operands(weights, DTYPE, TF32)
     biases = load_biases(for_direction(direction, b_forward, b_reverse), units, HIDDEN)
+    zeros = tl.zeros((UNITS, ROWS), tl.float32)
     own, owned = locate_states(tile, batch, HIDDEN)
     state = load_state(h0, own, owned)
 
@@ -73,11 +74,11 @@ def resident_forward(
         place = locate(step, tile, timeline)
         before = tl.where(place[3], 0.0, state)
         operand = as_operand(before, DTYPE, TF32).T
-        zeros = tl.zeros((UNITS, ROWS), tl.float32)
+        r, z, n = dot_each_gate(weights, (operand, operand, operand), (zeros, zeros, zeros), TF32)
         hidden = (
-            spread_out(dot(weights[0], operand, zeros, TF32).T) + biases[0],
-            spread_out(dot(weights[1], operand, zeros, TF32).T) + biases[1],
-            spread_out(dot(weights[2], operand, zeros, TF32).T) + biases[2],
+            spread_out(r.T) + biases[0],
+            spread_out(z.T) + biases[1],
+            spread_out(n.T) + biases[2],
         )
         opened, after = open_gates(projected, hidden, before)
         store_step(gates, output, opened, before, after, place, units, HIDDEN, SLOTS)
@@ -113,6 +114,7 @@ def resident_backward(
     w_hh = for_direction(direction, w_forward, w_reverse)
     transposed = load_weights(w_hh, units, tl.arange(0, UNITS)[:, None], HIDDEN)
     transposed = as_operands(transposed, DTYPE, TF32)
+    zeros = tl.zeros((UNITS, ROWS), tl.float32)
     own, owned = locate_states(tile, batch, HIDDEN)
     grad_state = load_state(grad_h_n, own, owned)
 
@@ -122,11 +124,9 @@ def resident_backward(
         upcoming = load_saved(saved, grad_output, locate(step - 1, tile, timeline), units, HIDDEN)
         place = locate(step, tile, timeline)
         grads, bypass = store_gate_gradients(gate_grads, loaded, grad_state, place, units, HIDDEN)
-        operands = as_operands(grads, DTYPE, TF32)
-        through_weights = tl.zeros((UNITS, ROWS), tl.float32)
-        for gate in tl.static_range(3):
-            through_weights = dot(transposed[gate], operands[gate].T, through_weights, TF32)
-        grad_state = earlier_gradient(bypass, spread_out(through_weights.T), place)
+        operands = as_operands((grads[0].T, grads[1].T, grads[2].T), DTYPE, TF32)
+        r, z, n = dot_each_gate(transposed, operands, (zeros, zeros, zeros), TF32)
+        grad_state = earlier_gradient(bypass, spread_out((r + z + n).T), place)
         loaded = upcoming
         step -= 1
     store_float(grad_h0 + own, grad_state, is_given(grad_h0) & owned)

@@ -12,6 +12,7 @@ from fastgru.backends.triton.gates import gate_gradients
 from fastgru.backends.triton.primitives import (
     as_mask,
     as_operand,
+    dot,
     for_direction,
     is_given,
     load_float,
@@ -84,6 +85,18 @@ def as_operands(values: tl.tuple, DTYPE: tl.constexpr, TF32: tl.constexpr) -> tl
         as_operand(values[0], DTYPE, TF32),
         as_operand(values[1], DTYPE, TF32),
         as_operand(values[2], DTYPE, TF32),
+    )
+
+
+@triton.jit
+def dot_each_gate(
+    lefts: tl.tuple, rights: tl.tuple, sums: tl.tuple, TF32: tl.constexpr
+) -> tl.tuple:
+    """Keep the sums apart: on Blackwell, Triton miscompiles a loop whose products share one."""
+    return (
+        dot(lefts[0], rights[0], sums[0], TF32),
+        dot(lefts[1], rights[1], sums[1], TF32),
+        dot(lefts[2], rights[2], sums[2], TF32),
     )
 
 

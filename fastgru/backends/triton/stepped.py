@@ -4,8 +4,8 @@ A launch walks the turns `first` to `last`. Given one turn a launch this is the 
 Given all of them it is the grid kernel, and its programs meet at a barrier between turns.
 
 A product covers `DEPTH` hidden units at a time. If that is all of them, the weights are loaded
-once and stay on chip. A small tile cannot occupy several warps, so each of `SPLIT` warps takes a
-part of the depth, as one matrix of a batched product, and the parts are summed at the end.
+once and stay on chip. A small tile cannot occupy several warps, so each of `SPLIT` warps may take
+a part of the depth, as one matrix of a batched product; the parts are summed at the end.
 """
 
 import triton
@@ -16,7 +16,6 @@ from fastgru.backends.triton.gates import open_gates
 from fastgru.backends.triton.primitives import (
     as_mask,
     as_operand,
-    dot,
     for_direction,
     is_given,
     spread_out,
@@ -24,6 +23,7 @@ from fastgru.backends.triton.primitives import (
 )
 from fastgru.backends.triton.step import (
     as_operands,
+    dot_each_gate,
     earlier_gradient,
     load_biases,
     load_lengths,
@@ -89,17 +89,15 @@ def stepped_forward(
             wait(counters, step - first)
         source = tl.where(step == 0, h0, exchange + (step % 2) * half) + row_starts
         nonzero = place[1] & ~place[3] & (as_mask(step > 0) | is_given(h0))
-        r, z, n = zeros, zeros, zeros
+        sums = (zeros, zeros, zeros)
         for start in range(0, HIDDEN, DEPTH):
             operand = _load_operand(source, nonzero, start + across, HIDDEN, TF32)
             weights = held if DEPTH >= HIDDEN else load_weights(w_hh, units, start + down, HIDDEN)
-            r = dot(operand, weights[0], r, TF32)
-            z = dot(operand, weights[1], z, TF32)
-            n = dot(operand, weights[2], n, TF32)
+            sums = dot_each_gate((operand, operand, operand), weights, sums, TF32)
         hidden = (
-            _join(r, SPLIT) + biases[0],
-            _join(z, SPLIT) + biases[1],
-            _join(n, SPLIT) + biases[2],
+            _join(sums[0], SPLIT) + biases[0],
+            _join(sums[1], SPLIT) + biases[1],
+            _join(sums[2], SPLIT) + biases[2],
         )
         before = tl.where(place[3], 0.0, state)
         opened, after = open_gates(projected, hidden, before)
@@ -161,14 +159,16 @@ def stepped_backward(
         if turn > first:
             wait(counters, turn - first)
         source = gate_grads + later[0] * (4 * HIDDEN) + HIDDEN
-        total = zeros
+        sums = (zeros, zeros, zeros)
         for start in range(0, HIDDEN, DEPTH):
             weights = held if DEPTH >= HIDDEN else load_weights(w_hh, start + down, units, HIDDEN)
-            for gate in tl.static_range(3):
-                grads = source + gate * HIDDEN
-                operand = _load_operand(grads, later[1], start + across, HIDDEN, TF32)
-                total = dot(operand, weights[gate], total, TF32)
-        grad_state = earlier_gradient(bypass, _join(total, SPLIT), later)
+            operands = (
+                _load_operand(source, later[1], start + across, HIDDEN, TF32),
+                _load_operand(source + HIDDEN, later[1], start + across, HIDDEN, TF32),
+                _load_operand(source + 2 * HIDDEN, later[1], start + across, HIDDEN, TF32),
+            )
+            sums = dot_each_gate(operands, weights, sums, TF32)
+        grad_state = earlier_gradient(bypass, _join(sums[0] + sums[1] + sums[2], SPLIT), later)
         bypass = store_gate_gradients(gate_grads, loaded, grad_state, place, units, HIDDEN)[1]
         if turn + 1 < last:
             arrive(counters)

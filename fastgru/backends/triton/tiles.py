@@ -1,7 +1,7 @@
 """How the recurrent kernels cut up a call, given the card. The choices are a small fixed set."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,7 @@ STAGES = 3  # of a pipelined product's operands in shared memory
 STEPPED_TILES = ((16, 16), (32, 16), (16, 32), (32, 32), (64, 32), (64, 64))
 
 _SHORTEST_DOT = 16
+_SMALL_TILE = 512  # elements: too few for eight warps to share
 _OPERAND_REGISTER_BYTES = 128 * 1024  # half of a multiprocessor's registers
 
 
@@ -34,7 +35,7 @@ _OPERAND_REGISTER_BYTES = 128 * 1024  # half of a multiprocessor's registers
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":
         return INTERPRETER
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)
     return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
@@ -65,28 +66,53 @@ def resident_tiling(
     return Tiling(8 if idle or units * dtype.itemsize > 256 else 16, units, warps=units // 16)
 
 
+def grid_tiling(
+    card: Card, dtype: torch.dtype, tf32: bool, batch: int, hidden: int, directions: int
+) -> Tiling:
+    """The stepped kernel's tile. A small one is split over its warps, with the weights held."""
+    tiling = stepped_tiling(card, dtype, tf32, batch, hidden, directions)
+    rows, units = tiling.rows, tiling.units
+    if rows * units > _SMALL_TILE or not on_tensor_cores(dtype, tf32):
+        return tiling
+    depth = padded(hidden)
+    in_registers = (rows + 3 * units) * depth * dtype.itemsize
+    in_shared_memory = 3 * (rows + units) * depth * dtype.itemsize
+    if in_registers > _OPERAND_REGISTER_BYTES or in_shared_memory > card.shared_bytes * 7 // 8:
+        # These products keep one stage in registers, as they do any row of unaligned elements.
+        deepest = depth if _whole_vectors(hidden, dtype) else 128
+        depth = _streamed_depth(card, (STAGES - 1) * (rows + units) * dtype.itemsize, deepest)
+    warps = 8 if depth * dtype.itemsize >= 512 or 128 <= depth < hidden else 4
+    return Tiling(rows, units, warps, depth, warps if depth >= warps * _SHORTEST_DOT else 1)
+
+
 def stepped_tiling(
     card: Card, dtype: torch.dtype, tf32: bool, batch: int, hidden: int, directions: int
 ) -> Tiling:
-    """The smallest tile that needs no more than one program a multiprocessor, else the largest."""
+    """The smallest tile that needs no more than one program a multiprocessor, else the largest.
+
+    A launch outlasts a small tile's product, so nothing is gained by splitting it.
+    """
     for rows, units in STEPPED_TILES:
         if ceil_div(batch, rows) * ceil_div(hidden, units) * directions <= card.processors:
             break
+    warps = 8 if rows * units > _SMALL_TILE else 4
     if not on_tensor_cores(dtype, tf32):
-        return Tiling(rows, units, 8 if rows * units > 512 else 4, _SHORTEST_DOT)
+        return Tiling(rows, units, warps, _SHORTEST_DOT)
+    deepest = min(padded(hidden), (256 if _whole_vectors(hidden, dtype) else 64) // dtype.itemsize)
+    depth = _streamed_depth(card, STAGES * (rows + units) * dtype.itemsize, deepest)
+    return Tiling(rows, units, warps, depth)
 
+
+TILINGS = {"resident": resident_tiling, "stepped": stepped_tiling, "grid": grid_tiling}
+
+
+def _streamed_depth(card: Card, bytes_a_unit: int, depth: int) -> int:
+    """Halve the depth until the three gates' operands, which backward streams, fit."""
     budget = card.shared_bytes * 3 // 4  # the rest is for moving tiles between layouts
-    small = rows * units <= 512
-    depth = padded(hidden)
-    held_bytes = (rows + 3 * units) * depth * dtype.itemsize
-    if not small or held_bytes > min(budget, _OPERAND_REGISTER_BYTES):
-        # Backward streams three pairs of operands. Small tiles keep one stage in registers.
-        streamed_bytes = (STAGES - small) * 3 * (rows + units) * dtype.itemsize
-        # Rows that are not whole vectors are loaded an element at a time, through registers.
-        deepest = depth if hidden * dtype.itemsize % 16 == 0 else 128 if small else 32
-        while depth > deepest or (depth > _SHORTEST_DOT and depth * streamed_bytes > budget):
-            depth //= 2
-    if not small:
-        return Tiling(rows, units, 8, depth)
-    warps = 8 if depth * dtype.itemsize >= 512 or (depth >= 128 and depth < hidden) else 4
-    return Tiling(rows, units, warps, depth, warps if depth >= warps * _SHORTEST_DOT else 1)
+    while depth > _SHORTEST_DOT and 3 * depth * bytes_a_unit > budget:
+        depth //= 2
+    return depth
+
+
+def _whole_vectors(hidden: int, dtype: torch.dtype) -> bool:
+    return hidden * dtype.itemsize % 16 == 0
