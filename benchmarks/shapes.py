@@ -1,5 +1,6 @@
 """The GRU shapes that the benchmarks time, each modelled on a real use."""
 
+import random
 from typing import NamedTuple
 
 
@@ -29,3 +30,22 @@ SHAPES = [
     Shape("translate", 30, 128, 256, 512, 1, ragged=True),  # Multi30k translation
     Shape("wide", 35, 20, 1024, 1024, 1),  # large language model layer
 ]
+
+OTHER_MODELS = [
+    Shape("vocoder", 1000, 1, 160, 512),  # WaveRNN, teacher-forced
+    Shape("keyword", 49, 1, 40, 154),  # keyword spotting on a microcontroller's budget
+    Shape("events", 256, 8, 128, 32, 2, bidirectional=True),  # sound event detection
+    Shape("sessions", 1, 50, 100, 100),  # GRU4Rec
+    Shape("sentences", 50, 64, 300, 150, bidirectional=True, ragged=True),  # text classification
+    Shape("amplifier", 2048, 4, 1, 12),  # guitar amplifier modelling
+    Shape("reader", 26, 16, 512, 256, bidirectional=True),  # CRNN text recognition
+]
+
+
+def mix(seed: int) -> list[Shape]:
+    """Shapes like the table's and other models', each size moved by up to 30%."""
+    draw = random.Random(seed)
+    return [
+        Shape(f"~{s.name}", *(round(size * draw.uniform(0.7, 1.3)) for size in s[1:5]), *s[5:])
+        for s in SHAPES + OTHER_MODELS
+    ]

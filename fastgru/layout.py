@@ -50,7 +50,7 @@ def check_lengths(
             f"lengths must lie between 0 and the {steps} steps of the input, "
             f"got {shortest if shortest < 0 else longest}"
         )
-    return _send(lengths, device), lengths if shortest > 0 else None
+    return _send(lengths, device), lengths if shortest > 0 and device.type != "meta" else None
 
 
 def packed_layout(packed: PackedSequence) -> Layout:

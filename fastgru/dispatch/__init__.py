@@ -57,17 +57,13 @@ def _refusal(x: Tensor, tensors: Sequence[Tensor | None], requested: str) -> str
     if x.is_cpu:
         if requested == "auto" or requested == "cpu":
             return cpu.problem
-        interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-        if not interpreted:
+        if os.environ.get("TRITON_INTERPRET") != "1":
             return "the tensors are on the CPU"
-        return "Triton's interpreter has no bfloat16" if _misread(x, requested) else None
-    if requested == "cpu" or not x.is_cuda or torch.version.hip:
+        misread = requested == "triton" and x.dtype is torch.bfloat16
+        return "Triton's interpreter computes bfloat16 wrongly" if misread else None
+    if requested == "cpu" or not x.is_cuda:
         return f"the tensors are on {x.device}"
     return None
-
-
-def _misread(x: Tensor, requested: str) -> bool:
-    return requested == "triton" and x.dtype is torch.bfloat16
 
 
 def _fall_back(reason: str, requested: str, kernel: str = "") -> Route:
@@ -84,10 +80,12 @@ def _tf32(is_cell: bool) -> bool:
 
 
 @context.constant_when_compiled
-def _triton_problem(device: torch.device, dtype: torch.dtype) -> str | None:
+def _gpu_problem(device: torch.device, dtype: torch.dtype, requested: str, tf32: bool) -> str | None:
+    """Why no GPU kernel can serve a call of any size, if none can."""
     from fastgru.dispatch import gpu
 
-    route = gpu.choose(Call(device, dtype, 1, 1, 1, 1, 1, False, False, False, True), "triton")
+    call = Call(device, dtype, 1, 1, 1, 1, 1, False, False, tf32, needs_kernel=True)
+    route = gpu.choose(call, requested)
     return route.reason if route.backend == "torch" else None
 
 
@@ -142,7 +140,7 @@ def choose(
         if not is_compiling():
             arguments = (requested, training, tf32, beyond_stock)
             return choose_kernel(x, weights, directions, layout, *arguments)
-        reason = _triton_problem(x.device, x.dtype)
+        reason = _gpu_problem(x.device, x.dtype, requested, tf32)
         if reason is None:
             return Route(requested, "chosen when the compiled graph runs", tf32=tf32)
     loop = beyond_stock or context.obstacle(()) == context.TRANSFORMED
@@ -156,7 +154,7 @@ def choose_loss(x: Tensor, *others: Tensor | None) -> str:
     if reason is None:
         if x.is_cpu and (requested == "auto" or requested == "cpu"):
             return "cpu"
-        reason = _triton_problem(x.device, x.dtype)
+        reason = _gpu_problem(x.device, x.dtype, "triton", False)
     return "triton" if reason is None else _fall_back(reason, requested).backend
 
 

@@ -4,8 +4,8 @@ import io
 
 import pytest
 import torch
+import torch._dynamo
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import fastgru
@@ -32,14 +32,13 @@ class Model(nn.Module):
         return self.last(output), h_n
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def assert_compiles_once(function, parameters, calls, compiler):
-    counter = CompileCounterWithBackend(compiler)
-    compiled = torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(function, backend=compiler, fullgraph=True, dynamic=True)
     for arguments in calls:
         outputs, expected = compiled(*arguments), function(*arguments)
         assert_close(outputs, expected)
         assert_close(gradients(outputs, parameters), gradients(expected, parameters))
-    assert counter.frame_count == 1
 
 
 @pytest.mark.parametrize("extras", [False, True])

@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
+import torch._dynamo
 from torch import func
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -250,14 +250,13 @@ def test_one_compiled_graph_for_any_number_of_steps(reduction, compiler):
         )
 
     torch._dynamo.reset()
-    counter = CompileCounterWithBackend(compiler)
-    compiled = torch.compile(losses, backend=counter, fullgraph=True, dynamic=True)
+    compiled = torch.compile(losses, backend=compiler, fullgraph=True, dynamic=True)
     for steps in (4, 7):
         inputs = [torch.randn(3, steps, 9, requires_grad=True), *layer()[1:]]
         rest = (torch.randint(53, (3, steps)), torch.tensor(LENGTHS))
-        found, expected = compiled(*inputs, *rest), losses(*inputs, *rest)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            found, expected = compiled(*inputs, *rest), losses(*inputs, *rest)
         assert_close([*found, *gradients(found, inputs)], [*expected, *gradients(expected, inputs)])
-    assert counter.frame_count == 1
 
 
 def test_opcheck():

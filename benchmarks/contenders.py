@@ -1,0 +1,76 @@
+"""One shape as a call of each GRU that a user could pick on a CPU, on the same numbers."""
+
+import io
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from benchmarks.shapes import Shape
+from fastgru.tools.gpu_cases import Case, Workload
+
+Call = Callable[[], Any]
+
+
+def workload(shape: Shape, ours: bool, dtype: torch.dtype = torch.float32) -> Workload:
+    form = "packed" if shape.ragged else "dense"
+    case = Case(*shape[1:5], 1 + shape.bidirectional, form, shape.layers, state=True)
+    return Workload(case, dtype, torch.device("cpu")).variant(ours)
+
+
+def inference(work: Workload) -> Call:
+    """To be called without gradients."""
+    x = PackedSequence(work.x, *work.packing) if work.packing else work.x
+    return partial(work.module.eval(), x, work.h0)
+
+
+class _Padded(nn.Module):
+    """The form in which ragged input exports: the lengths become an input of ONNX's GRU."""
+
+    def __init__(self, gru: nn.GRU) -> None:
+        super().__init__()
+        self.gru = gru
+
+    def forward(self, x: Tensor, h0: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor]:
+        output, h_n = self.gru(pack_padded_sequence(x, lengths), h0)
+        return pad_packed_sequence(output)[0], h_n
+
+
+def _exported(work: Workload) -> tuple[bytes, dict[str, Any]]:
+    module: nn.Module = work.module
+    inputs: dict[str, Any] = {"x": work.x, "h0": work.h0}
+    if work.packing:  # sorted ahead of time, which spares the graph its own sort
+        x, lengths = pad_packed_sequence(PackedSequence(work.x, work.packing[0]))
+        module, inputs = _Padded(work.module), {"x": x, "h0": work.h0, "lengths": lengths}
+    model = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(module, (*inputs.values(),), model, input_names=[*inputs], dynamo=False)
+    return model.getvalue(), {name: tensor.detach().numpy() for name, tensor in inputs.items()}
+
+
+def onnx_runtime(work: Workload) -> Call:
+    import onnxruntime
+
+    model, feed = _exported(work)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    return partial(onnxruntime.InferenceSession(model, options).run, None, feed)
+
+
+def open_vino(work: Workload) -> Call:
+    import openvino
+
+    model, feed = _exported(work)
+    core = openvino.Core()
+    options = {
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "ENABLE_CPU_PINNING": False,  # pinning would stay on this thread for the next contender
+    }
+    request = core.compile_model(core.read_model(model), "CPU", options).create_infer_request()
+    return partial(request.infer, feed, share_inputs=True, share_outputs=True)

@@ -1,0 +1,19 @@
+import pytest
+import torch
+
+from fastgru.backends import cpu
+
+
+@pytest.fixture(params=cpu.extension.instruction_sets())
+def instruction_set(request):
+    cpu.extension.use_instruction_set(request.param)
+    yield request.param
+    cpu.extension.use_instruction_set(cpu.extension.instruction_sets()[0])
+
+
+@pytest.fixture(params=[1, 2, 5])
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield request.param
+    torch.set_num_threads(before)

@@ -1,0 +1,99 @@
+"""Each regime of the C++ kernels, on each instruction set and with several threads."""
+
+import pytest
+import torch
+
+import fastgru
+from fastgru.backends import cpu
+from tests.oracle import Case, assert_close, check_gru, double, gradients, restride, stock_loss
+
+REGIMES = {
+    "one step, weights in place": Case(1, 1, 261, 250),
+    "a few rows in place": Case(1, 7, 300, 203),
+    "one step, packed once": Case(1, 41, 130, 330, state=False),
+    "thin": Case(70, 33, 5, 7),
+    "thin and alone": Case(600, 1, 1, 3, bias=False),
+    "many slices": Case(3, 331, 9, 33),
+    "directions apart": Case(40, 1, 50, 70, bidirectional=True),
+    "units apart": Case(9, 2, 31, 301, layers=2),
+    "units and directions apart": Case(5, 3, 17, 290, bidirectional=True, lengths=[2, 5, 0]),
+    "input repacked for each chunk": Case(30, 20, 500, 250),
+    "ragged": Case(9, 70, 12, 40, bidirectional=True, lengths=[9] * 3 + [1] * 60 + [0] * 7),
+    "packed": Case(6, 12, 20, 270, lengths=[6, 1, 3] * 4, packed=True, reset=True),
+    "strided": Case(4, 9, 45, 70, strides="strided", batch_first=True),
+    "bfloat16": Case(4, 9, 45, 70, dtype=torch.bfloat16),
+    "float16 in place": Case(2, 1, 45, 70, dtype=torch.float16),
+}
+
+
+@pytest.mark.parametrize("regime", REGIMES)
+def test_scan(instruction_set, threads, regime):
+    check_gru(REGIMES[regime], "cpu")
+
+
+@pytest.mark.parametrize("regime", ["ragged", "units apart", "thin"])
+def test_results_repeat_to_the_bit(threads, regime):
+    case = REGIMES[regime]
+    module = fastgru.GRU(case.input, case.hidden, bidirectional=True)
+    x = torch.randn(case.steps, case.batch, case.input, requires_grad=True)
+
+    def run():
+        outputs = module(x, lengths=case.lengths)
+        return [*outputs, *gradients(outputs, [x, *module.parameters()])]
+
+    first = run()
+    for _ in range(10):
+        assert_close(run(), first, 0)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 300, 900), (203, 517, 431), (9, 5000, 21)])
+@pytest.mark.parametrize("strides", ["dense", "transposed", "strided"])
+def test_product(instruction_set, threads, sizes, strides):
+    rows, depth, columns = sizes
+    a, b, bias = torch.randn(rows, depth), torch.randn(depth, columns), torch.randn(columns)
+    out = torch.full((rows, columns), float("nan"))
+    cpu.product(restride(a, strides), restride(b, strides), out, bias)
+    assert_close(out, a.double() @ b.double() + bias)
+    cpu.product(a, b.bfloat16(), out, accumulate=True)
+    assert_close(out, a.double() @ (b.double() + b.bfloat16()) + bias)
+
+
+@pytest.mark.parametrize("classes", [3, 67, 4099])
+def test_loss(instruction_set, threads, classes):
+    logits = (torch.randn(9, 7, classes) * 5).requires_grad_()
+    target, lengths, exact = torch.randint(classes, (9, 7)), torch.randint(8, (9,)), double(logits)
+    loss = fastgru.masked_cross_entropy(logits, target, lengths, label_smoothing=0.1)
+    expected = stock_loss(exact, target, lengths, label_smoothing=0.1)
+    assert_close([loss, *gradients([loss], [logits])], [expected, *gradients([expected], [exact])])
+
+
+def through_candidate(values, dtype=torch.float32):
+    """tanh of each value, from a cell whose update gate is shut."""
+    cell = fastgru.GRUCell(1, 1).requires_grad_(False)
+    for weight in cell.parameters():
+        weight.zero_()
+    cell.weight_ih[2], cell.bias_ih[1] = 1, -1000
+    return cell.to(dtype)(values.unsqueeze(1)).squeeze(1)
+
+
+def test_tanh_is_accurate_at_every_scale(instruction_set):
+    values = torch.logspace(-30, 2, 20_000)
+    values = torch.cat([values, -values])
+    assert (through_candidate(values) / values.double().tanh() - 1).abs().max() < 4e-7
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_sixteen_bit_conversions_match_pytorch(instruction_set, dtype):
+    every = torch.arange(-(2**15), 2**15).short().view(dtype).unsqueeze(0)
+    widened = torch.empty(every.shape)
+    cpu.product(torch.ones(1, 1), every, widened)
+    torch.testing.assert_close(widened, every.float(), rtol=0, atol=0, equal_nan=True)
+
+    # A row that takes no step hands its state on, rounded to the output's dtype.
+    exact = widened[0, :-1]
+    values = torch.cat([exact, exact / 2 + widened[0, 1:] / 2, torch.randn(9999) * 1e5])
+    weights, lengths = [torch.zeros(3, 1)] * 2, torch.zeros(len(values)).long()
+    x, rounded = torch.zeros(2, 1, len(values), 1, dtype=dtype)
+    state = values.view(1, -1, 1)
+    cpu.extension.scan_forward(x, state, weights, 1, lengths, None, x, rounded, None, 1)
+    torch.testing.assert_close(rounded, state.to(dtype), rtol=0, atol=0, equal_nan=True)

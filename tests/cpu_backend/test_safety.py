@@ -1,0 +1,116 @@
+"""No argument makes the extension leave its tensors, and it gives back what it takes."""
+
+import ctypes
+import gc
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import fastgru
+from fastgru.backends import cpu
+
+SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
+
+
+def valid_calls():
+    """For each function of the extension: its arguments, with the weights spread out."""
+    new = torch.randn
+    x, weights = new(4, 3, 5), [new(18, 5), new(18, 6), new(18), new(18)]
+    layout = [1, torch.tensor([4, 0, 2]), torch.zeros(4, 3).bool()]
+    output, state, saved = new(4, 3, 6), new(1, 3, 6), new(1, 5, 12, 6)
+    grads = [new(4, 3, 5), new(1, 3, 6), [new(w.shape) for w in weights]]
+    rows = [new(6, 7), 6 - torch.arange(6), torch.tensor([3, 1]), 3, -100, 0.1, new(4, 6)]
+    return {
+        "scan_forward": [x, state, weights, *layout, output, new(1, 3, 6), saved],
+        "scan_backward": [x, weights, *layout, saved, output, state, *grads],
+        "product": [new(3, 4), new(4, 5), new(3, 5), new(5), False],
+        "loss_forward": rows,
+        "loss_backward": [*rows, new(6), new(6, 7)],
+    }
+
+
+def freed(tensor):
+    tensor = tensor.clone()
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+DAMAGE = {
+    "shorter": lambda t: t[:-1].clone() if len(t) > 1 else t[:0],
+    "narrower": lambda t: t[..., :-1].clone(),
+    "another axis": lambda t: t[None, None],
+    "scalar": lambda t: t.flatten()[0].clone(),
+    "bytes": lambda t: t.to(torch.int8),
+    "meta": lambda t: t.to("meta"),
+    "sparse": lambda t: t.to_sparse(),
+    "freed": freed,
+    "no tensor": lambda t: t.tolist(),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("function", valid_calls())
+def test_any_damaged_tensor_is_refused(function, damage):
+    arguments, call = valid_calls()[function], getattr(cpu.extension, function)
+    call(*arguments, 2)
+    for holder in [arguments, *(each for each in arguments if isinstance(each, list))]:
+        for index, tensor in enumerate(holder):
+            reshaped_reset = damage == "another axis" and getattr(tensor, "dtype", 0) is torch.bool
+            if isinstance(tensor, torch.Tensor) and not reshaped_reset:
+                holder[index] = DAMAGE[damage](tensor)
+                with pytest.raises((RuntimeError, ValueError, BufferError)):
+                    call(*arguments, 2)
+                holder[index] = tensor
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.integers(-2, 5) | st.sampled_from([2**62, -(2**63)]), min_size=1, max_size=4))
+def test_packed_lengths_are_right_or_refused(lengths):
+    weights, output = [torch.zeros(6, 3), torch.zeros(6, 2)], torch.ones(5, 2)
+    arguments = (torch.ones(5, 3), None, weights, 1, torch.tensor(lengths), None, output)
+    if sum(lengths) == 5 and min(lengths) >= 0 and lengths == sorted(lengths, reverse=True):
+        cpu.extension.scan_forward(*arguments, None, None, 1)
+        assert not output.any()
+    else:
+        with pytest.raises(RuntimeError, match="lengths"):
+            cpu.extension.scan_forward(*arguments, None, None, 1)
+
+
+def test_an_expanded_result_is_refused():
+    with pytest.raises(RuntimeError, match="not contiguous"):
+        cpu.product(torch.ones(3, 4), torch.ones(4, 5), torch.ones(1).expand(3, 5))
+
+
+@pytest.mark.skipif(SANITIZED, reason="AddressSanitizer ends the process instead")
+def test_a_failed_allocation_is_an_exception():
+    module = fastgru.GRU(1, 1).requires_grad_(False)
+    module.weight_ih_l0.data = torch.zeros(1).expand(3, 2**42)  # packs to more than can be addressed
+    with pytest.raises(MemoryError):
+        module(torch.zeros(1).expand(1, 1, 2**42))
+
+
+class Heap(ctypes.Structure):
+    _fields_ = (("counters", ctypes.c_size_t * 10),)
+
+
+@pytest.mark.skipif(SANITIZED or sys.platform != "linux", reason="reads glibc's counters")
+def test_ten_thousand_calls_leak_nothing():
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Heap
+    module, x = fastgru.GRU(3, 5), torch.randn(2, 4, 3, requires_grad=True)
+    target = torch.zeros(2, 4).long()
+
+    def in_use_after(calls):
+        for _ in range(calls):
+            output, _ = module(x, lengths=[2, 0, 1, 2])
+            fastgru.masked_cross_entropy(output, target).backward()
+        gc.collect()
+        counters = mallinfo().counters
+        return counters[4] + counters[7], sys.getallocatedblocks()  # mapped and heap bytes
+
+    before, after = in_use_after(200), in_use_after(10_000)
+    assert after[0] - before[0] < 10_000 * 8 and after[1] - before[1] < 1000
