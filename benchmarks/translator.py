@@ -99,7 +99,7 @@ def quality(arguments: argparse.Namespace, options: list[str], scratch: Path) ->
 
 def speed(arguments: argparse.Namespace, scratch: Path) -> dict[str, Any]:
     """Training tokens a second and seconds to translate the test set, of ours and JoeyNMT."""
-    training = {}
+    training: dict[str, float] = {}
     for name, backend, options in [
         ("fastgru", "auto", []),
         ("fastgru at JoeyNMT's sizes", "auto", ["--hidden", 512]),
