@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fastgru.dispatch.context import PLAIN
+
 
 def check_weights(
     weights: Sequence[Tensor], features: int, bias: bool, layers: int, directions: int
@@ -38,6 +40,9 @@ def check_alike(x: Tensor, others: Sequence[Tensor], check_dtype: bool = True) -
     device, dtype, differentiable = x.device, x.dtype, x.requires_grad
     on_cpu = x.is_cpu
     for tensor in others:
+        if type(tensor) not in PLAIN:
+            differentiable = True  # it may answer no question; stock's operator will check it
+            continue
         if not tensor.is_cpu if on_cpu else tensor.device != device:
             raise RuntimeError(
                 f"the input is on {device}, but a weight or the state is on {tensor.device}"

@@ -1,8 +1,9 @@
 """The GRU without a module: layers, directions, dropout and packing, for every backend."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
@@ -11,8 +12,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fastgru import dispatch
 from fastgru.arguments import autocast_dtypes, check_alike, check_weights
-from fastgru.backends import cpu, reference, stock
-from fastgru.dispatch.context import any_autocast, readable
+from fastgru.backends import cpu, stock
+from fastgru.dispatch import is_cpu_inference
+from fastgru.dispatch.context import any_autocast, obstacle
 from fastgru.layout import Lengths, check_lengths, check_reset, packed_layout
 from fastgru.scan import scan
 from fastgru.seam import Layout, Route
@@ -30,7 +32,8 @@ def _route(
     directions: int,
     layout: Layout,
     beyond_stock: bool,
-    is_cell: bool,
+    drops: bool = False,
+    is_cell: bool = False,
 ) -> tuple[bool, tuple[torch.dtype, torch.dtype] | None, Route]:
     """Whether backward may follow, the dtypes under autocast, and the route."""
     dtypes = autocast_dtypes(x, h0, weights) if any_autocast() else None
@@ -38,7 +41,9 @@ def _route(
     training = training and is_grad_enabled()
     if dtypes is not None and x.dtype is not dtypes[0]:
         x = x[:0].to(dtypes[0])  # the choice reads its dtype and features, not its values
-    route = dispatch.choose(x, h0, weights, directions, layout, training, beyond_stock, is_cell)
+    # cuDNN draws other masks than a kernel, and a checkpoint's first pass runs without gradients.
+    as_training = training or drops
+    route = dispatch.choose(x, h0, weights, directions, layout, as_training, beyond_stock, is_cell)
     return training, dtypes, route
 
 
@@ -46,14 +51,13 @@ def plan_gru(
     input: Tensor | PackedSequence,
     hx: Tensor | None,
     weights: Sequence[Tensor],
-    bias: bool,
-    layers: int,
-    bidirectional: bool,
+    options: stock.Options,
     batch_first: bool,
     lengths: Lengths | None,
     reset: Tensor | None,
 ) -> _Plan:
     """Check a call's arguments, bring them into time-major form and choose its route."""
+    bias, layers, dropout, training, bidirectional = options
     host_lengths = None
     if isinstance(input, PackedSequence):
         x = input.data
@@ -99,20 +103,27 @@ def plan_gru(
     if layout.steps == 0:
         raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
     beyond_stock = reset is not None or (lengths is not None and host_lengths is None)
-    choice = _route(x, hx, weights, directions, layout, beyond_stock, False)
+    drops = training and dropout > 0 and layers > 1
+    choice = _route(x, hx, weights, directions, layout, beyond_stock, drops=drops)
     return x, hx, hidden, layout, host_lengths, *choice
 
 
 def _dropout(x: Tensor, probability: float, layout: Layout) -> Tensor:
-    if layout.offsets is not None or layout.lengths is None or readable(layout.lengths) is None:
+    padded = layout.offsets is None and layout.lengths is not None
+    if not (padded and x.is_cpu) or is_compiling() or obstacle((layout.lengths,)):
         return F.dropout(x, probability)
     # Draw for live steps alone and in packed order, which gives the mask of stock on packed input.
-    lengths, order = layout.lengths.sort(descending=True)
-    positions = torch.arange(layout.steps, device=x.device).unsqueeze(1) * layout.batch + order
-    positions = positions[reference.live_steps(lengths, layout.steps)]
-    mask = x.new_zeros(layout.steps * layout.batch, x.shape[2])
-    mask[positions] = F.dropout(x.new_ones(len(positions), x.shape[2]), probability)
-    return x * mask.view_as(x)
+    # NumPy finds each step's packed position several times faster than torch at these sizes.
+    lengths, order = (
+        tensor.numpy() for tensor in cast(Tensor, layout.lengths).sort(descending=True)
+    )
+    live = np.arange(layout.steps)[:, None] < lengths
+    positions = np.empty(live.shape, np.int64)
+    positions[:, order] = live.cumsum().reshape(live.shape) - 1  # dead steps are zero already
+    if not (count := int(lengths.sum())):
+        return x
+    mask = F.dropout(x.new_ones(count, x.shape[2]), probability, inplace=True)
+    return x * mask.index_select(0, torch.from_numpy(positions.ravel())).view(x.shape)
 
 
 def _layers(
@@ -163,45 +174,62 @@ def gru(
     `weights` is in the order of `nn.GRU.parameters()`: for each layer and then each direction,
     `weight_ih, weight_hh` and, with `bias`, `bias_ih, bias_hh`. Dropout applies when `training`.
     """
-    x, h0, hidden, layout, host_lengths, differentiable, dtypes, route = plan_gru(
-        input, hx, weights, bias, num_layers, bidirectional, batch_first, lengths, reset
-    )
     if not 0 <= dropout <= 1:
         raise ValueError(f"dropout must lie between 0 and 1, got {dropout}")
     if not training or num_layers == 1:
         dropout = 0.0
     directions = 2 if bidirectional else 1
-    is_packed = layout.offsets is not None
+    count = (4 if bias else 2) * num_layers * directions
+    plain = lengths is None and reset is None and not dropout and len(weights) == count > 0
+    if (
+        plain
+        and type(input) is Tensor
+        and input.dim() == 3
+        and is_cpu_inference(input, hx, weights)
+    ):
+        x = input.transpose(0, 1) if batch_first else input
+        if results := cpu.infer(x, hx, weights, num_layers, directions):
+            return (results[0].transpose_(0, 1), results[1]) if batch_first else results
 
-    if route.backend == "torch" and route.kernel != dispatch.LOOP:
-        if h0 is None:
-            h0 = x.new_zeros(
-                num_layers * directions, x.shape[1] if not is_packed else layout.batch, hidden
-            )
-        # cuDNN refuses a backward pass unless it is told that it trains.
-        options = (
-            bias,
-            num_layers,
-            dropout,
-            training or (differentiable and x.is_cuda),
-            bidirectional,
-        )
-        sizes = input.batch_sizes if isinstance(input, PackedSequence) else None
-        output, h_n = stock.gru(x, h0, weights, options, sizes, host_lengths)
-        if differentiable and not dropout and dispatch.is_cudnn(route, x):
+    options = (bias, num_layers, dropout, training, bidirectional)
+    plan = plan_gru(input, hx, weights, options, batch_first, lengths, reset)
+    return _run(plan, input, weights, options, batch_first)
 
-            def recompute(*inputs: Tensor) -> tuple[Tensor, Tensor]:
-                x, h0, *weights = _cast(dtype, *inputs)
-                return _layers(x, h0, weights, num_layers, directions, 0.0, layout, route, True)
 
-            dtype = output.dtype
-            output, h_n = stock.SecondOrder.apply(recompute, output, h_n, x, h0, *weights)
-    else:
+def _run(
+    plan: _Plan,
+    input: Tensor | PackedSequence,
+    weights: Sequence[Tensor],
+    options: stock.Options,
+    batch_first: bool,
+) -> tuple[Any, Tensor]:
+    x, h0, hidden, layout, host_lengths, differentiable, dtypes, route = plan
+    bias, num_layers, dropout, training, bidirectional = options
+    directions = 2 if bidirectional else 1
+    turned = batch_first and isinstance(input, Tensor) and input.dim() == 3
+
+    def by_layers(x: Tensor, h0: Tensor | None, *weights: Tensor) -> tuple[Tensor, Tensor]:
         if dtypes is not None:
-            x, h0, *weights = _cast(dtypes[0], x, h0, *weights)
+            x, h0, *weights = _cast(dtypes[0], x, h0, *weights)  # type: ignore[assignment]
         output, h_n = _layers(
             x, h0, weights, num_layers, directions, dropout, layout, route, differentiable
         )
+        return output.transpose_(0, 1) if turned else output, h_n  # in place: stock's is no view
+
+    if route.backend != "torch" or route.kernel == dispatch.LOOP:
+        output, h_n = by_layers(x, h0, *weights)
+    else:
+        sizes = input.batch_sizes if isinstance(input, PackedSequence) else None
+        if h0 is None:  # these sizes stay variable in a trace
+            batch: Any = x.shape[1] if sizes is None else sizes[0]
+            h0 = x.new_zeros(num_layers * directions, batch, hidden)
+        # cuDNN has a backward pass only if it is told that it trains, and no double backward.
+        guarded = differentiable and dispatch.is_cudnn(route, x)
+        options = (bias, num_layers, dropout, training or guarded, bidirectional)
+        given = cast(Tensor, input) if turned else x
+        output, h_n = stock.gru(given, h0, weights, options, turned, sizes, host_lengths)
+        if guarded and not dropout:
+            output, h_n = stock.SecondOrder.apply(by_layers, output, h_n, x, h0, *weights)
     if dtypes is not None:
         output, h_n = _cast(dtypes[1], output, h_n)
 
@@ -211,7 +239,7 @@ def gru(
         return PackedSequence(output, *input[1:]), h_n
     if input.dim() == 2:
         return output.squeeze(1), h_n.squeeze(1)
-    return output.transpose_(0, 1) if batch_first else output, h_n
+    return output, h_n
 
 
 def plan_cell(
@@ -230,24 +258,30 @@ def plan_cell(
     if hx is not None and hx.shape != (batch, hidden):
         raise RuntimeError(f"Expected hidden size {(batch, hidden)}, got {list(hx.shape)}")
     layout = Layout(1, batch)
-    return x, hx, hidden, layout, *_route(x, hx, weights, 1, layout, False, True)
+    return x, hx, hidden, layout, *_route(x, hx, weights, 1, layout, False, is_cell=True)
 
 
 def gru_cell(input: Tensor, hx: Tensor | None, weights: Sequence[Tensor]) -> Tensor:
     """Return the next state of `fastgru.GRUCell`, given its two or four weights."""
+    if is_cpu_inference(input, hx, weights):
+        if input.dim() == 1 and (hx is None or hx.dim() == 1):
+            return gru_cell(input[None], None if hx is None else hx[None], weights).squeeze(0)
+        if (output := cpu.step(input, hx, weights)) is not None:
+            return output
+
     x, state, hidden, layout, differentiable, dtypes, route = plan_cell(input, hx, weights)
     if route.backend == "torch" and route.kernel != dispatch.LOOP:
-        state = x.new_zeros(x.shape[0], hidden) if state is None else state
+        if state is None:
+            state = torch.zeros(x.shape[0], hidden, dtype=x.dtype, device=x.device)
         output = torch.gru_cell(x, state, *weights)
     else:
         if dtypes is not None:
+            if x.is_cuda:  # einsum takes autocast's cached copy, so a loop keeps one and not many
+                weights = [torch.einsum("...->...", weight) for weight in weights]
             x, state, *weights = _cast(dtypes[0], x, state, *weights)
-        if route.backend == "cpu" and not differentiable and not is_compiling():
-            output = cpu.step(x, state, weights, hidden)
-        else:
-            h0 = None if state is None else state.unsqueeze(0)
-            output, _ = scan(x.unsqueeze(0), h0, weights, 1, layout, route, differentiable)
-            output = torch.ops.aten._unsafe_view(output, output.shape[1:])  # stock's is no view
+        h0 = None if state is None else state.unsqueeze(0)
+        output, _ = scan(x.unsqueeze(0), h0, weights, 1, layout, route, differentiable)
+        output = torch.ops.aten._unsafe_view(output, output.shape[1:])  # stock's is no view
     if dtypes is not None:
         output = output.to(dtypes[1])
     return output if x.dim() == input.dim() else output.squeeze(0)

@@ -87,8 +87,8 @@ def _in_chunks(
     losses = scale.new_empty(count)
     new = scale.new_empty if count else scale.new_zeros
     grad_hidden, grad_weight, grad_bias = grads = [
-        new(shape if needed else 0)
-        for shape, needed in zip((hidden.shape, weight.shape, classes), needs, strict=True)
+        new(shape if needed else (0,))
+        for shape, needed in zip((hidden.shape, weight.shape, weight.shape[:1]), needs, strict=True)
     ]
     ones = buffer.new_ones(1, size)
     for start in range(0, count, size):
@@ -181,7 +181,7 @@ def _differentiate(ctx: Any, grad: Tensor | None, eager: bool) -> tuple[Tensor |
     if context.needs_reference((grad,)) if eager else torch.is_grad_enabled():
         targets = Targets(classes, lengths, *options)
         grads = reference.gradients(
-            lambda *layer: [_stock(*layer, targets, reduction)], (hidden, weight, bias), [grad]
+            lambda h, w, b: [_stock(h, w, b, targets, reduction)], (hidden, weight, bias), [grad]
         )
     elif reduction == "none":
         compute = _compute if eager else _operator

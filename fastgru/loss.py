@@ -1,6 +1,5 @@
 """`masked_cross_entropy`: an autograd Function, and registered operators for `torch.compile`."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -53,8 +52,7 @@ def _gradient(
 
 
 def _second_order(logits: Tensor, targets: Targets, scale: Tensor) -> Tensor | None:
-    losses: Callable[[Tensor], Any] = lambda rows: stock_losses(rows, targets)[:1]  # noqa: E731
-    return reference.gradients(losses, [logits], [scale])[0]
+    return reference.gradients(lambda rows: stock_losses(rows, targets)[:1], [logits], [scale])[0]
 
 
 class _Loss(torch.autograd.Function):

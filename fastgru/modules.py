@@ -21,21 +21,24 @@ class GRU(nn.GRU):
 
     def _live_weights(self) -> list[Any]:
         # Stock's own check for replaced weights takes longer than a small step.
-        parameters, weights = self._parameters, self._flat_weights
+        parameters, known = self._parameters, self._flat_weight_refs
         for index, name in enumerate(self._flat_weights_names):
-            if parameters.get(name) is not weights[index]:
+            last = known[index]
+            if last is None or parameters.get(name, False) is not last():
                 self._update_flat_weights()
-                return self._flat_weights
-        return weights
+                break
+        return self._flat_weights
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input: Tensor | PackedSequence,
         hx: Tensor | None = None,
-        *,
+        *defaults: None,  # the TorchScript ONNX exporter passes the keywords' defaults by position
         lengths: Lengths | None = None,
         reset: Tensor | None = None,
     ) -> tuple[Any, Tensor]:
+        if defaults and any(value is not None for value in defaults):
+            raise TypeError("lengths and reset must be passed by keyword")
         return gru(
             input,
             hx,
@@ -55,7 +58,7 @@ class GRUCell(nn.GRUCell):
     """`torch.nn.GRUCell` on fused kernels, with the same arguments, weights and results."""
 
     def _live_weights(self) -> list[Any]:
-        own = self._parameters
+        own: dict[str, Any] = self._parameters
         try:
             weights = [own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]]
         except KeyError:  # pruned or parametrized; attribute access is slow, so it comes second
@@ -79,8 +82,15 @@ def explain(
 ) -> Route:
     """Say which `.backend` would serve `module(input, ...)` here and now, and the `.reason`."""
     if isinstance(module, GRU):
-        options = (module.bias, module.num_layers, module.bidirectional, module.batch_first)
-        return plan_gru(input, hx, module._live_weights(), *options, lengths, reset)[-1]
+        options = (
+            module.bias,
+            module.num_layers,
+            module.dropout,
+            module.training,
+            module.bidirectional,
+        )
+        weights = module._live_weights()
+        return plan_gru(input, hx, weights, options, module.batch_first, lengths, reset)[-1]
     if isinstance(module, GRUCell):
         return plan_cell(input, hx, module._live_weights())[-1]
     if isinstance(module, nn.GRU | nn.GRUCell):

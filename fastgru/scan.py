@@ -29,6 +29,8 @@ def scan(
         arguments = (directions, *layout[2:], route.backend, route.tf32, training)
         return torch.ops.fastgru.scan(x, h0, list(weights), *arguments)[:2]
     if training:
+        # Stock saves a copy of such input, which leaves the caller free to refill the original.
+        x = x.clone(memory_format=torch.contiguous_format) if x.is_inference() else x.contiguous()
         return _Scan.apply((directions, layout, route), x, h0, *weights)
     kernel: ScanBackend = backends.load(route.backend)
     return kernel.scan_forward(x, h0, weights, directions, layout, route, None)
@@ -92,7 +94,7 @@ class _Scan(torch.autograd.Function):
         grad_x, grad_h0, grad_weights = kernel.scan_backward(
             x, weights, directions, layout, route, saved, grads[0], grads[1], needs
         )
-        return None, grad_x, grad_h0, *(grad_weights or [None] * len(weights))
+        return None, grad_x, grad_h0, *grad_weights, *[None] * (len(weights) - len(grad_weights))
 
 
 # The operators take a layout's tensors and the requested backend, and choose the kernel as they
@@ -174,7 +176,7 @@ def _scan_backward(
 @_scan_backward.register_fake
 def _(x: Tensor, weights: list[Tensor], directions: int, *rest: Any) -> list[Tensor]:
     state = (directions, _layout(x, *rest[:3]).batch, weights[1].shape[1])
-    groups = ([x.shape], [state], [weight.shape for weight in weights])
+    groups: Any = ([x.shape], [state], [weight.shape for weight in weights])
     wanted = [group for group, needed in zip(groups, rest[-1], strict=True) if needed]
     return [x.new_empty(shape) for group in wanted for shape in group]
 

@@ -104,7 +104,7 @@ class ScanBackend(Protocol):
 
 
 class LossBackend(Protocol):
-    """Cross-entropy of each row of (rows, classes) logits, with any strides and at least one row."""
+    """Cross-entropy of each row of (rows, classes) logits, with any strides and one row or more."""
 
     def loss_forward(self, logits: Tensor, targets: Targets) -> Tensor:
         """Return float32 (4, rows): loss, live (1), maximum, shifted log-sum; zeros if masked."""

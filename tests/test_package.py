@@ -11,7 +11,9 @@ from fastgru.__main__ import main
 
 def python(code, **environment):
     command = [sys.executable, "-c", code]
-    return subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True)
+    return subprocess.run(
+        command, env={**os.environ, **environment}, capture_output=True, text=True
+    )
 
 
 def test_import_is_light_and_touches_no_gpu():

@@ -23,7 +23,9 @@ SIZES = st.integers(1, 20) | st.integers(1, 70)
 def drawing(backend, share=1):
     count = max(1, DRAWS // SHARE[backend] // share)
     checks = list(HealthCheck)
-    options = settings(max_examples=count, deadline=None, database=None, suppress_health_check=checks)
+    options = settings(
+        max_examples=count, deadline=None, database=None, suppress_health_check=checks
+    )
     return lambda test: seed(2027)(options(test))
 
 
@@ -109,6 +111,8 @@ def test_loss(backend, device, vary_cpu):
         loss = fastgru.masked_cross_entropy(logits, target.to(device), **options)
         expected = stock_loss(exact, target, **options)
         assert_near([loss], [expected], torch.float32)
-        assert_near([loss, *gradients([loss], [logits])], [expected, *gradients([expected], [exact])], dtype)
+        assert_near(
+            [loss, *gradients([loss], [logits])], [expected, *gradients([expected], [exact])], dtype
+        )
 
     check()

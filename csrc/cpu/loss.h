@@ -31,15 +31,17 @@ FASTGRU_INLINE void for_each_row(const Matrix& logits, int threads, const Body& 
   });
 }
 
-// Folds the line's vectors into four totals, whose chains overlap. Lanes past its end hold `padding`.
+// Folds the line's vectors into four totals, whose chains overlap. Lanes past its end hold
+// `padding`.
 template <class Add, class Combine>
-FASTGRU_INLINE float reduce(const Line& line, float start, float padding, Add add, Combine combine) {
+FASTGRU_INLINE float reduce(const Line& line, float start, float padding, Add add,
+                            Combine combine) {
   const Index size = line.axis.size;
   Floats totals[4] = {splat(start), splat(start), splat(start), splat(start)};
   Index i = 0;
   for (; i + 4 * kLanes <= size; i += 4 * kLanes)
-    UNROLL for (int part = 0; part < 4; ++part)
-      totals[part] = add(totals[part], load(line, i + part * kLanes, kLanes));
+    UNROLLED_FOR (int part = 0; part < 4; ++part) totals[part] =
+        add(totals[part], load(line, i + part * kLanes, kLanes));
   for (; i < size; i += kLanes)
     totals[0] = add(totals[0], first_lanes(size - i) ? load(line, i, size - i) : splat(padding));
   return fold(combine(combine(totals[0], totals[1]), combine(totals[2], totals[3])), combine);
@@ -53,11 +55,13 @@ inline void loss_forward(const Loss& loss, int threads) {
     float found[kStatistics] = {};
     if (loss.classes[row] >= 0) {
       const float top = reduce(logits, -kInfinity, -kInfinity, larger, larger);
-      const auto add_exp = [&](Floats total, Floats x) INLINE_LAMBDA { return total + Math::exp(x - top); };
+      const auto add_exp = [&](Floats total, Floats x)
+                               INLINE_LAMBDA { return total + Math::exp(x - top); };
       const float log_sum = __builtin_logf(reduce(logits, 0, -kInfinity, add_exp, plus));
       float shortfall = top - load(logits, loss.classes[row], 1)[0];
       if (loss.smoothing > 0) {
-        const auto add_gap = [&](Floats total, Floats x) INLINE_LAMBDA { return total + (top - x); };
+        const auto add_gap = [&](Floats total, Floats x)
+                                 INLINE_LAMBDA { return total + (top - x); };
         const float mean = reduce(logits, 0, top, add_gap, plus) / classes;
         shortfall = (1 - loss.smoothing) * shortfall + loss.smoothing * mean;
       }

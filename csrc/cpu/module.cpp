@@ -10,9 +10,15 @@
 
 namespace fastgru {
 
-namespace baseline { extern const Kernels kernels; }
-namespace avx2 { extern const Kernels kernels; }
-namespace avx512 { extern const Kernels kernels; }
+namespace baseline {
+extern const Kernels kernels;
+}
+namespace avx2 {
+extern const Kernels kernels;
+}
+namespace avx512 {
+extern const Kernels kernels;
+}
 
 namespace {
 
@@ -42,7 +48,7 @@ std::vector<InstructionSet> instruction_sets() {
 std::atomic<const Kernels*> active;
 
 template <class Kernel, class... Arguments>
-void launch(Kernel Kernels::*kernel, int threads, const Arguments&... arguments) {
+void launch(Kernel Kernels::* kernel, int threads, const Arguments&... arguments) {
   const nb::gil_scoped_release release;
   (active.load()->*kernel)(arguments..., available_threads(threads));
 }
@@ -57,7 +63,8 @@ class Scan {
        nb::handle saved)
       : x_(input, "the input") {
     if (x_.rank() != 2 && x_.rank() != 3) x_.fail("must have 2 or 3 dimensions");
-    if (directions != 1 && directions != 2) throw std::invalid_argument("there are 1 or 2 directions");
+    if (directions != 1 && directions != 2)
+      throw std::invalid_argument("there are 1 or 2 directions");
     layer.directions = directions;
     layer.features = x_.size(-1);
     layer.capacity = x_.count() / layer.features;
@@ -82,10 +89,19 @@ class Scan {
     return tensor.shaped({x_.size(0), width}).lines(layer.schedule.starts);
   }
 
-  Lines state(const Tensor& tensor) const {
+  // This layer's part of the states of `layers` layers. A single step's state may be a matrix.
+  Lines state(const Tensor& tensor, Index index = 0, Index layers = 1) const {
     const Index batch = layer.schedule.batch;
-    if (tensor.rank() == 2 && layer.directions == 1) return tensor.shaped({batch, layer.hidden}).lines();
-    return tensor.shaped({layer.directions, batch, layer.hidden}).lines();
+    if (x_.rank() == 2 && !layer.schedule.packed && layer.directions == 1)
+      return tensor.shaped({batch, layer.hidden}).lines();
+    Lines lines = tensor.shaped({layers * layer.directions, batch, layer.hidden}).lines();
+    if (tensor) lines.first = lines.at(index * layer.directions, 0);
+    return lines;
+  }
+
+  const Tensor& like_input(const Tensor& tensor) const {
+    if (tensor && tensor.type() != x_.type()) tensor.fail("does not have the input's dtype");
+    return tensor;
   }
 
   void read_weights(nb::handle list, Weights* weights, bool are_results) const {
@@ -94,7 +110,7 @@ class Scan {
     Index next = 0;
     const auto take = [&](const char* name, std::initializer_list<Index> shape) {
       const Tensor tensor(list[next++], name);
-      if (are_results) tensor.holding<float>().result();
+      are_results ? tensor.holding<float>().result() : like_input(tensor);
       return tensor.required().shaped(shape);
     };
     for (Weights* own = weights; own < weights + layer.directions; ++own) {
@@ -114,7 +130,8 @@ class Scan {
     const Index* const values = given.shaped({schedule.batch}).data<Index>();
     const std::vector<Index> lengths(values, values + schedule.batch);
     const auto [shortest, longest] = std::ranges::minmax(lengths);
-    if (shortest < 0 || longest > x_.size(0)) given.fail("must lie between 0 and the number of steps");
+    if (shortest < 0 || longest > x_.size(0))
+      given.fail("must lie between 0 and the number of steps");
     if (schedule.packed) schedule.steps = longest;
 
     order_.resize(schedule.batch);
@@ -137,13 +154,18 @@ class Scan {
   std::vector<Index> order_, lengths_, starts_;
 };
 
-void scan_forward(nb::handle x, nb::handle h0, nb::handle weights, Index directions, nb::handle lengths,
-                  nb::handle reset, nb::handle output, nb::handle h_n, nb::handle saved, int threads) {
+// `h0` and `h_n` hold the states of a stack of layers, of which this is number `index`.
+void scan_forward(nb::handle x, nb::handle h0, nb::handle weights, Index directions,
+                  nb::handle lengths, nb::handle reset, nb::handle output, nb::handle h_n,
+                  Index index, nb::handle saved, int threads) {
   const Scan scan(x, weights, directions, lengths, reset, saved);
-  const Forward io = {
-      scan.state(Tensor(h0, "hx")),
-      scan.sequence(Tensor(output, "the output").required().result(), directions * scan.layer.hidden),
-      scan.state(Tensor(h_n, "h_n").result())};
+  const Tensor last(h_n, "h_n");
+  const Index layers = last.rank() == 3 ? last.size(0) / directions : 1;
+  if (index < 0 || index >= layers) last.fail("has no such layer");
+  const Forward io = {scan.state(scan.like_input(Tensor(h0, "hx")), index, layers),
+                      scan.sequence(Tensor(output, "the output").required().result(),
+                                    directions * scan.layer.hidden),
+                      scan.state(last.result(), index, layers)};
   launch(&Kernels::scan_forward, threads, scan.layer, io);
 }
 
@@ -155,7 +177,8 @@ void scan_backward(nb::handle x, nb::handle weights, Index directions, nb::handl
   Backward io = {
       scan.sequence(Tensor(grad_output, "the output's gradient"), directions * scan.layer.hidden),
       scan.state(Tensor(grad_h_n, "h_n's gradient")),
-      scan.sequence(Tensor(grad_x, "the input's gradient").holding<float>().result(), scan.layer.features),
+      scan.sequence(Tensor(grad_x, "the input's gradient").holding<float>().result(),
+                    scan.layer.features),
       scan.state(Tensor(grad_h0, "hx's gradient").result()),
       {}};
   if (nb::len(grad_weights)) scan.read_weights(grad_weights, io.grad_weights, true);
@@ -194,29 +217,31 @@ class Rows {
                                   std::to_string(classes) + " classes");
         classes_[first + step] = wanted;
       }
-    loss = {logits.shaped({rows, classes}).matrix(), classes_.data(), smoothing,
-            Tensor(statistics, "the statistics").required().shaped({kStatistics, rows}).data<float>()};
+    loss = {
+        logits.shaped({rows, classes}).matrix(), classes_.data(), smoothing,
+        Tensor(statistics, "the statistics").required().shaped({kStatistics, rows}).data<float>()};
   }
 
  private:
   std::vector<Index> classes_;
 };
 
-void loss_forward(nb::handle logits, nb::handle target, nb::handle lengths, Index steps, Index ignored,
-                  float smoothing, nb::handle statistics, int threads) {
+void loss_forward(nb::handle logits, nb::handle target, nb::handle lengths, Index steps,
+                  Index ignored, float smoothing, nb::handle statistics, int threads) {
   const Rows rows(logits, target, lengths, steps, ignored, smoothing, statistics);
   launch(&Kernels::loss_forward, threads, rows.loss);
 }
 
-void loss_backward(nb::handle logits, nb::handle target, nb::handle lengths, Index steps, Index ignored,
-                   float smoothing, nb::handle statistics, nb::handle scale, nb::handle result,
-                   int threads) {
+void loss_backward(nb::handle logits, nb::handle target, nb::handle lengths, Index steps,
+                   Index ignored, float smoothing, nb::handle statistics, nb::handle scale,
+                   nb::handle result, int threads) {
   const Rows rows(logits, target, lengths, steps, ignored, smoothing, statistics);
   const Matrix& like = rows.loss.logits;
   const Tensor gradient(result, "the logits' gradient");
   const Matrix out = gradient.required().shaped({like.rows.size, like.columns()}).result().matrix();
   if (out.first.type != like.first.type) gradient.fail("has the wrong dtype");
-  const Line scales = Tensor(scale, "the loss's gradient").required().shaped({like.rows.size}).line();
+  const Line scales =
+      Tensor(scale, "the loss's gradient").required().shaped({like.rows.size}).line();
   launch(&Kernels::loss_backward, threads, rows.loss, scales, out);
 }
 

@@ -22,10 +22,10 @@ inline void pack_strip(const Matrix& source, Index first_row, Index depth, Index
   Index k = 0;
   const auto pack_block = [&](Index count, const auto& load_column) INLINE_LAMBDA {
     Floats block[kLanes];
-    UNROLL for (int i = 0; i < kLanes; ++i) block[i] = i < width ? load_column(i) : Floats{};
+    UNROLLED_FOR (int i = 0; i < kLanes; ++i) block[i] = i < width ? load_column(i) : Floats{};
     transpose(block);
-    UNROLL for (int i = 0; i < kLanes; ++i)
-      if (i < count) store(target + (k + i) * pitch, block[i]);
+    UNROLLED_FOR (int i = 0; i < kLanes; ++i) if (i < count)
+        store(target + (k + i) * pitch, block[i]);
   };
   if (columns.first.plain() && !columns.rows.offsets) {
     const float* corner = columns.row(first_column).floats() + first_row;
@@ -42,23 +42,25 @@ inline void pack_strip(const Matrix& source, Index first_row, Index depth, Index
 // Copies source[first_row : +depth, first_column : +width] to consecutive panels of `vectors`
 // vectors by `depth` lines.
 template <int vectors>
-void pack_panels(const Matrix& source, Index first_row, Index depth, Index first_column, Index width,
-                 float* target) {
+void pack_panels(const Matrix& source, Index first_row, Index depth, Index first_column,
+                 Index width, float* target) {
   constexpr Index pitch = vectors * kLanes;
-  const auto strip = [&](Index column) { return target + column / pitch * pitch * depth + column % pitch; };
+  const auto strip = [&](Index column) {
+    return target + column / pitch * pitch * depth + column % pitch;
+  };
   Index done = 0;
   if (source.first.plain()) {  // whole rows at a time, which the prefetcher follows
     done = width / pitch * pitch;
     for (Index k = 0; k < depth && done; ++k) {
       const float* row = source.row(first_row + k).floats() + first_column;
       for (Index column = 0; column < done; column += pitch)
-        UNROLL for (int v = 0; v < pitch; v += kLanes)
-          store(target + column * depth + k * pitch + v, load(row + column + v));
+        UNROLLED_FOR (int v = 0; v < pitch; v += kLanes)
+            store(target + column * depth + k * pitch + v, load(row + column + v));
     }
   }
   for (; done < width; done += kLanes)
-    pack_strip(source, first_row, depth, first_column + done, min(kLanes, width - done), strip(done),
-               pitch);
+    pack_strip(source, first_row, depth, first_column + done, min(kLanes, width - done),
+               strip(done), pitch);
 }
 
 // Some rows times one packed panel.
@@ -82,25 +84,26 @@ FASTGRU_INLINE void multiply_tile(const PanelProduct& p, Index first) {
   constexpr int parts = rows * vectors >= 8 ? 1 : most >= 4 && rows * vectors <= 3 ? 4 : 2;
   Floats sums[parts][rows][vectors] = {};
   const float* a[rows];
-  UNROLL for (int i = 0; i < rows; ++i) a[i] = p.rows[first + i];
+  UNROLLED_FOR (int i = 0; i < rows; ++i) a[i] = p.rows[first + i];
   if (p.bias)
-    UNROLL for (int i = 0; i < rows; ++i)
-      UNROLL for (int v = 0; v < vectors; ++v) sums[0][i][v] = load(p.bias + v * kLanes);
+    UNROLLED_FOR (int i = 0; i < rows; ++i) UNROLLED_FOR (int v = 0; v < vectors; ++v) sums[0][i][v] =
+        load(p.bias + v * kLanes);
 
   const float* line = p.panel;
   const Index row_step = p.row_step;
   Index at = 0, left = p.depth;
   const auto advance = [&](int part) INLINE_LAMBDA {
     Floats b[vectors];
-    UNROLL for (int v = 0; v < vectors; ++v) b[v] = load(line + v * kLanes);
-    UNROLL for (int i = 0; i < rows; ++i) {
+    UNROLLED_FOR (int v = 0; v < vectors; ++v) b[v] = load(line + v * kLanes);
+    UNROLLED_FOR (int i = 0; i < rows; ++i) {
       const Floats value = splat(a[i][at]);
-      UNROLL for (int v = 0; v < vectors; ++v) sums[part][i][v] += value * b[v];
+      UNROLLED_FOR (int v = 0; v < vectors; ++v) sums[part][i][v] += value * b[v];
     }
     line += kPanelWidth;
     at += row_step;
   };
-  for (; left >= parts; left -= parts) UNROLL for (int part = 0; part < parts; ++part) advance(part);
+  for (; left >= parts; left -= parts)
+    UNROLLED_FOR (int part = 0; part < parts; ++part) advance(part);
   if constexpr (parts > 1)
     for (; left > 0; --left) advance(0);
 
@@ -108,11 +111,11 @@ FASTGRU_INLINE void multiply_tile(const PanelProduct& p, Index first) {
   const Axis out_rows = p.out_rows;
   float* const corner = p.out;
   const bool accumulate = p.accumulate;
-  UNROLL for (int i = 0; i < rows; ++i) {
+  UNROLLED_FOR (int i = 0; i < rows; ++i) {
     float* out = corner + out_rows[first + i];
-    UNROLL for (int v = 0; v < vectors; ++v) {
+    UNROLLED_FOR (int v = 0; v < vectors; ++v) {
       Floats sum = sums[0][i][v];
-      UNROLL for (int part = 1; part < parts; ++part) sum += sums[part][i][v];
+      UNROLLED_FOR (int part = 1; part < parts; ++part) sum += sums[part][i][v];
       const Index lanes = v == vectors - 1 ? last_lanes : kLanes;
       if (accumulate) sum += load(out + v * vector_step, lanes);
       store(out + v * vector_step, sum, lanes);
@@ -129,10 +132,12 @@ __attribute__((noinline)) void multiply_tiles(const PanelProduct& p, Index first
 template <int vectors>
 FASTGRU_INLINE void multiply_panel(const PanelProduct& p) {
   const auto run = [&](Index rows, Index first, Index tiles) INLINE_LAMBDA {
-    with_constant<kTileRows>(rows, [&]<int n>() INLINE_LAMBDA { multiply_tiles<n, vectors>(p, first, tiles); });
+    with_constant<kTileRows>(
+        rows, [&]<int n>() INLINE_LAMBDA { multiply_tiles<n, vectors>(p, first, tiles); });
   };
   if (p.count <= kTileRows) return run(p.count, 0, 1);
-  const Index tiles = ceil_div(p.count, kTileRows), rows = p.count / tiles, taller = p.count % tiles;
+  const Index tiles = ceil_div(p.count, kTileRows), rows = p.count / tiles,
+              taller = p.count % tiles;
   if (taller) run(rows + 1, 0, taller);
   run(rows, taller * (rows + 1), tiles - taller);
 }

@@ -19,7 +19,8 @@ struct Range {
 // Part `index` of `parts` nearly equal ones, cut at multiples of `grain`.
 inline Range share(Index total, Index index, Index parts, Index grain = 1) {
   const Index grains = ceil_div(total, grain);
-  return {min(total, grains * index / parts * grain), min(total, grains * (index + 1) / parts * grain)};
+  return {min(total, grains * index / parts * grain),
+          min(total, grains * (index + 1) / parts * grain)};
 }
 
 // The size of the fewest equal blocks, in multiples of `grain`, of at most `most`.
@@ -33,7 +34,7 @@ inline void add_row_sums(const float* packed, Index count, Index depth, float* s
     const float* lines = packed + i * depth;
     Index k = 0;
     for (; k + 4 <= depth; k += 4)
-      UNROLL for (int part = 0; part < 4; ++part) parts[part] += load(lines + (k + part) * kLanes);
+      UNROLLED_FOR (int part = 0; part < 4; ++part) parts[part] += load(lines + (k + part) * kLanes);
     for (; k < depth; ++k) parts[0] += load(lines + k * kLanes);
     const Floats sum = (parts[0] + parts[1]) + (parts[2] + parts[3]);
     store(sums + i, first ? sum : sum + load(sums + i, count - i), count - i);
@@ -43,7 +44,8 @@ inline void add_row_sums(const float* packed, Index count, Index depth, float* s
 constexpr Index kProductFloats = (kBlockColumns + kBlockRows) * kBlockDepth + kBlockColumns;
 
 // One thread's part: the given rows and columns of the result, summed over part of the depth.
-inline void multiply_part(const Product& p, Range rows, Range columns, Range depths, float* memory) {
+inline void multiply_part(const Product& p, Range rows, Range columns, Range depths,
+                          float* memory) {
   if (!rows.size() || !columns.size()) return;
   const Index block_depth = even_block(depths.size(), kBlockDepth);
   const Index block_columns = even_block(columns.size(), kBlockColumns, kPanelWidth);
@@ -56,7 +58,8 @@ inline void multiply_part(const Product& p, Range rows, Range columns, Range dep
   for (Index column = columns.begin; column < columns.end; column += block_columns) {
     const Index width = min(block_columns, columns.end - column);
     if (p.bias.data)
-      for (Index i = 0; i < width; i += kLanes) store(bias + i, load(p.bias, column + i, width - i));
+      for (Index i = 0; i < width; i += kLanes)
+        store(bias + i, load(p.bias, column + i, width - i));
     for (Index k = depths.begin; k < depths.end; k += block_depth) {
       const Index depth = min(block_depth, depths.end - k);
       const bool first = k == depths.begin;
@@ -64,7 +67,8 @@ inline void multiply_part(const Product& p, Range rows, Range columns, Range dep
       for (Index row = rows.begin; row < rows.end; row += kBlockRows) {
         const Index count = min(kBlockRows, rows.end - row);
         if (!in_place) pack_panels<1>(p.a.transposed(), k, depth, row, count, packed_rows);
-        if (p.row_sums && column == 0) add_row_sums(packed_rows, count, depth, p.row_sums + row, first);
+        if (p.row_sums && column == 0)
+          add_row_sums(packed_rows, count, depth, p.row_sums + row, first);
         for (Index i = 0; i < count; ++i)
           pointers[i] = in_place ? p.a.row(row + i).floats() + k
                                  : packed_rows + i / kLanes * kLanes * depth + i % kLanes;
@@ -72,9 +76,15 @@ inline void multiply_part(const Product& p, Range rows, Range columns, Range dep
         const Axis& out_rows = p.out.rows;
         float* const out = out_rows.offsets ? p.out.first.floats() : p.out.row(row).floats();
         for (Index i = 0; i < width; i += kPanelWidth) {
-          PanelProduct tile = {pointers, count, in_place ? 1 : kLanes, panels + i * depth, depth,
-                               first && p.bias.data ? bias + i : nullptr, out + column + i,
-                               {count, out_rows.step, out_rows.offsets ? out_rows.offsets + row : nullptr}};
+          PanelProduct tile = {
+              pointers,
+              count,
+              in_place ? 1 : kLanes,
+              panels + i * depth,
+              depth,
+              first && p.bias.data ? bias + i : nullptr,
+              out + column + i,
+              {count, out_rows.step, out_rows.offsets ? out_rows.offsets + row : nullptr}};
           tile.accumulate = p.accumulate || !first;
           multiply_columns(tile, min(kPanelWidth, width - i));
         }
@@ -96,7 +106,8 @@ inline void multiply_by_depth(const Product& p, int threads, float* memory) {
       part = {p.a, p.b, {{own, Type::float32, {columns, 1}}, {rows, columns}}};
       part.row_sums = p.row_sums ? own + rows * columns : nullptr;
     }
-    multiply_part(part, {0, rows}, {0, columns}, share(depth, thread, threads), memory + thread * kProductFloats);
+    multiply_part(part, {0, rows}, {0, columns}, share(depth, thread, threads),
+                  memory + thread * kProductFloats);
   });
   const auto add = [](float* target, const float* source, Index count) {
     for (Index i = 0; i < count; i += kLanes)
@@ -104,7 +115,8 @@ inline void multiply_by_depth(const Product& p, int threads, float* memory) {
   };
   for (int thread = 1; thread < threads; ++thread) {
     const float* own = partials.as<float>() + (thread - 1) * part_floats;
-    for (Index row = 0; row < rows; ++row) add(p.out.row(row).floats(), own + row * columns, columns);
+    for (Index row = 0; row < rows; ++row)
+      add(p.out.row(row).floats(), own + row * columns, columns);
     if (p.row_sums) add(p.row_sums, own + rows * columns, rows);
   }
 }
@@ -114,7 +126,8 @@ inline void product(const Product& p, int threads) {
   const Index rows = p.a.rows.size, columns = p.b.columns(), depth = p.a.columns();
   // Even a single row pays for packing b, and even a depth of one for writing the result.
   const double work = double(rows + 2 * kTileRows) * round_up(columns, kLanes) * (depth + 16);
-  if (work < double(threads) * kProductWorkPerThread) threads = max(1, work / kProductWorkPerThread);
+  if (work < double(threads) * kProductWorkPerThread)
+    threads = max(1, work / kProductWorkPerThread);
   const Scratch memory(sizeof(float) * kProductFloats * threads);
   if (threads > 1 && rows * columns <= 1 << 16 && depth >= threads * max(64, min(rows, columns)))
     return multiply_by_depth(p, threads, memory.as<float>());

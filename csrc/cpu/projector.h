@@ -12,7 +12,8 @@ struct Planes {
   Index step;
 
   Planes(Carver& memory, Index floats)
-      : step(((ceil_div(floats, 16) + 1) | 1) * 16) {  // odd in cache lines, to spread over the sets
+      : step(((ceil_div(floats, 16) + 1) | 1) *
+             16) {  // odd in cache lines, to spread over the sets
     data = memory.take<float>(3 * step);
   }
   float* operator[](int gate) const { return data + gate * step; }
@@ -20,11 +21,13 @@ struct Planes {
 
 class Projector {
  public:
-  // It will be called `calls` times, with `rows` rows in all, before the weights change.
-  Projector(Carver& memory, const Matrix& like, Index most_units, Range units, Index calls, Index rows)
-      : units_(units), depth_(like.columns()), panel_floats_((depth_ + 1) * kPanelWidth) {
+  // `dense` says that the rows of all its weights are. It will be called
+  // `calls` times, with `rows` rows in all, before the weights change.
+  Projector(Carver& memory, Index depth, bool dense, Index most_units, Range units, Index calls,
+            Index rows)
+      : units_(units), depth_(depth), panel_floats_((depth_ + 1) * kPanelWidth) {
     // Packing costs about as much as a few rows, and a row costs a little more without it.
-    in_place_ = like.first.axis.dense() && rows <= 3 + depth_ / 32;
+    in_place_ = dense && rows <= 3 + depth_ / 32;
     const Index panels = ceil_div(most_units, kLanes);
     kept_ = calls > 1 && (rows < 192 * calls || panels * panel_floats_ <= kCachedWeights);
     packed_ = memory.take<float>(in_place_ ? 0 : (kept_ ? panels : 1) * panel_floats_);
@@ -53,7 +56,9 @@ class Projector {
   }
 
  private:
-  Floats bias(Index first, Index width) const { return bias_.data ? load(bias_, first, width) : Floats{}; }
+  Floats bias(Index first, Index width) const {
+    return bias_.data ? load(bias_, first, width) : Floats{};
+  }
 
   void multiply_packed(Index panel, const float* const* rows, Index count, const Planes& out) {
     float* const packed = packed_ + (kept_ ? panel * panel_floats_ : 0);
@@ -62,17 +67,26 @@ class Projector {
       for (int gate = 0; gate < 3; ++gate) {
         float* const strip = packed + gate * kLanes;
         store(strip, bias(gate * hidden_ + unit, width));
-        pack_strip(weights_->transposed(), 0, depth_, gate * hidden_ + unit, width, strip + kPanelWidth, kPanelWidth);
+        pack_strip(weights_->transposed(), 0, depth_, gate * hidden_ + unit, width,
+                   strip + kPanelWidth, kPanelWidth);
       }
     }
-    multiply_panel<3>({rows, count, 1, packed + kPanelWidth, depth_, packed, out[0] + panel * kLanes,
-                       {count, units_.size()}, out.step});
+    multiply_panel<3>({rows,
+                       count,
+                       1,
+                       packed + kPanelWidth,
+                       depth_,
+                       packed,
+                       out[0] + panel * kLanes,
+                       {count, units_.size()},
+                       out.step});
   }
 
   // Dot products of `rows` rows with the weights of a vector of units, as many at a time as there
   // are lanes, so that one reduction finishes them all.
   template <Type type, int rows>
-  __attribute__((noinline)) void dots(const float* const* inputs, Index first, Index width, float* out) const {
+  __attribute__((noinline)) void dots(const float* const* inputs, Index first, Index width,
+                                      float* out) const {
     constexpr int together = kLanes / rows;
     const Index depth = depth_, step = weights_->rows.step;
     const Line corner = {weights_->row(first).data, type, {depth, 1}};
@@ -80,34 +94,37 @@ class Projector {
     for (int unit = 0; unit < kLanes; unit += together) {
       Floats sums[kLanes] = {};
       Index offsets[together];  // a panel's missing units repeat its last
-      UNROLL for (int u = 0; u < together; ++u) offsets[u] = min(unit + u, width - 1) * step;
+      UNROLLED_FOR (int u = 0; u < together; ++u) offsets[u] = min(unit + u, width - 1) * step;
       const auto advance = [&](Index k, Index count) INLINE_LAMBDA {
         Floats x[rows];
-        UNROLL for (int i = 0; i < rows; ++i) x[i] = load(inputs[i] + k, count);
-        UNROLL for (int u = 0; u < together; ++u) {
+        UNROLLED_FOR (int i = 0; i < rows; ++i) x[i] = load(inputs[i] + k, count);
+        UNROLLED_FOR (int u = 0; u < together; ++u) {
           const Floats w = load(corner.from(offsets[u]), k, count);
-          UNROLL for (int i = 0; i < rows; ++i) sums[i * together + u] += x[i] * w;
+          UNROLLED_FOR (int i = 0; i < rows; ++i) sums[i * together + u] += x[i] * w;
         }
       };
       Index k = 0;
       for (; k + kLanes <= depth; k += kLanes) advance(k, kLanes);
       if (k < depth) advance(k, depth - k);
       const Floats totals = sum_each(sums);
-      UNROLL for (int i = 0; i < rows; ++i)
-        __builtin_memcpy(results[i] + unit, reinterpret_cast<const float*>(&totals) + i * together,
-                         sizeof(float) * together);
+      UNROLLED_FOR (int i = 0; i < rows; ++i) __builtin_memcpy(
+          results[i] + unit, reinterpret_cast<const float*>(&totals) + i * together,
+          sizeof(float) * together);
     }
     const Floats start = bias(first, width);
-    UNROLL for (int i = 0; i < rows; ++i) store(out + i * units_.size(), start + load(results[i]));
+    UNROLLED_FOR (int i = 0; i < rows; ++i) store(out + i * units_.size(), start + load(results[i]));
   }
 
-  void multiply_in_place(Index panel, const float* const* rows, Index count, const Planes& out) const {
+  void multiply_in_place(Index panel, const float* const* rows, Index count,
+                         const Planes& out) const {
     const Index unit = units_.begin + panel * kLanes, width = min(kLanes, units_.end - unit);
     with_constant<3>(int(weights_->first.type) + 1, [&]<int code>() INLINE_LAMBDA {
       constexpr Type type = Type(code - 1);
       for (int gate = 0; gate < 3; ++gate) {
         const Index first = gate * hidden_ + unit;
-        const auto target = [&](Index row) { return out[gate] + row * units_.size() + panel * kLanes; };
+        const auto target = [&](Index row) {
+          return out[gate] + row * units_.size() + panel * kLanes;
+        };
         Index row = 0;
         for (; row + 4 <= count; row += 4) dots<type, 4>(rows + row, first, width, target(row));
         for (; row + 2 <= count; row += 2) dots<type, 2>(rows + row, first, width, target(row));

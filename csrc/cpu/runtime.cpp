@@ -101,8 +101,9 @@ void run_team(int threads, void (*body)(const void*, int), const void* closure) 
   // A smaller team would leave a barrier waiting, so the runtime may not choose the size.
   const int dynamic = omp_get_dynamic();
   if (dynamic) omp_set_dynamic(0);
-#pragma omp parallel num_threads(threads)
-  if (omp_get_num_threads() == threads) {
+  // Spare threads join and return at once: libgomp would end those that a team leaves out.
+#pragma omp parallel num_threads(std::max(threads, omp_get_max_threads()))
+  if (omp_get_num_threads() >= threads && omp_get_thread_num() < threads) {
     if (omp_get_thread_num() == 0) whole = true;
     body(closure, omp_get_thread_num());
   }

@@ -19,8 +19,8 @@ template <class Body>
 FASTGRU_INLINE void in_parallel(int threads, const Body& body) {
   if (threads == 1) return body(0);
   run_team(
-      threads, [](const void* closure, int thread) { (*static_cast<const Body*>(closure))(thread); },
-      &body);
+      threads,
+      [](const void* closure, int thread) { (*static_cast<const Body*>(closure))(thread); }, &body);
 }
 
 // Spins for a few microseconds and then sleeps, so that a thread without a core can get one.

@@ -13,8 +13,13 @@ class BackwardWorker {
  public:
   BackwardWorker(const Team& team, int thread, Carver& memory, Barrier* barrier, const Layer& layer,
                  const Backward& io, float* gate_gradients)
-      : layer_(layer), schedule_(layer.schedule), io_(io), members_(team.members), barrier_(barrier),
-        units_(team.units(thread)), pitch_(round_up(team.most_units, kLanes)),
+      : layer_(layer),
+        schedule_(layer.schedule),
+        io_(io),
+        members_(team.members),
+        barrier_(barrier),
+        units_(team.units(thread)),
+        pitch_(round_up(team.most_units, kLanes)),
         gate_gradients_(gate_gradients),
         panels_(memory.take<float>(3 * layer.hidden * round_up(team.most_units, kPanelWidth))),
         carried_(memory.take<float>(team.slice_rows * pitch_)),
@@ -25,7 +30,8 @@ class BackwardWorker {
     for (Index i = 0; i < ranks.size(); ++i) {
       clear({carried_}, i * pitch_, pitch_);
       if (io_.grad_h_n.first.data)
-        read(carried_ + i * pitch_, io_.grad_h_n.at(direction, schedule_.row(ranks.begin + i)), units_.begin, width);
+        read(carried_ + i * pitch_, io_.grad_h_n.at(direction, schedule_.row(ranks.begin + i)),
+             units_.begin, width);
     }
     const bool wants_h0 = io_.grad_h0.first.data;
     for (Index left = steps; left > 0; --left) {
@@ -40,7 +46,8 @@ class BackwardWorker {
           if (schedule_.is_reset(step, ranks.begin + i)) clear({carried_}, i * pitch_, pitch_);
     }
     for (Index i = 0; i < ranks.size() && wants_h0; ++i)
-      write(io_.grad_h0.at(direction, schedule_.row(ranks.begin + i)), units_.begin, carried_ + i * pitch_, width);
+      write(io_.grad_h0.at(direction, schedule_.row(ranks.begin + i)), units_.begin,
+            carried_ + i * pitch_, width);
   }
 
  private:
@@ -51,16 +58,20 @@ class BackwardWorker {
     const Index column = direction * hidden + units_.begin;
     const Lines grad_output = io_.grad_output;
     const float* saved = layer_.saved_at(direction, kSavedR, position) + units_.begin;
-    float* out = gate_gradients_ + (direction * positions + position) * kGateGradients * hidden + units_.begin;
+    float* out = gate_gradients_ + (direction * positions + position) * kGateGradients * hidden +
+                 units_.begin;
     for (Index i = 0; i < live; ++i, saved += hidden, out += kGateGradients * hidden) {
       pointers_[i] = out - units_.begin + kGradR * hidden;
       float* const carried = carried_ + i * pitch_;
-      const Line incoming = grad_output.first.data ? grad_output.at(step, schedule_.row(first_rank + i)) : Line{};
+      const Line incoming =
+          grad_output.first.data ? grad_output.at(step, schedule_.row(first_rank + i)) : Line{};
       const auto one = [&](Index u, Index count) INLINE_LAMBDA {
-        const auto from = [&](Saved part) INLINE_LAMBDA { return load(saved + part * plane + u, count); };
+        const auto from = [&](Saved part)
+                              INLINE_LAMBDA { return load(saved + part * plane + u, count); };
         Floats grad = load(carried + u);
         if (incoming.data) grad += load(incoming, column + u, count);
-        const Gates<Floats> gates = {from(kSavedR), from(kSavedZ), from(kSavedN), from(kSavedHiddenN)};
+        const Gates<Floats> gates = {from(kSavedR), from(kSavedZ), from(kSavedN),
+                                     from(kSavedHiddenN)};
         const Gates<Floats> grads = gate_gradients(gates, from(kSavedState), grad);
         store(out + kGradN * hidden + u, grads.n, count);
         store(out + kGradR * hidden + u, grads.r, count);
@@ -78,12 +89,15 @@ class BackwardWorker {
   void carry(Index direction, Index live) {
     const Index depth = 3 * layer_.hidden, width = units_.size();
     if (packed_direction_ != direction)
-      pack_panels<kPanelVectors>(layer_.weights[direction].hidden, 0, depth, units_.begin, width, panels_);
+      pack_panels<kPanelVectors>(layer_.weights[direction].hidden, 0, depth, units_.begin, width,
+                                 panels_);
     packed_direction_ = direction;
     const Index panels = ceil_div(width, kPanelWidth);
     for (Index i = 0; i < panels; ++i) {
       const Index unit = (backwards_ ? panels - 1 - i : i) * kPanelWidth;
-      PanelProduct tile = {pointers_, live, 1, panels_ + unit * depth, depth, nullptr, carried_ + unit, {live, pitch_}};
+      PanelProduct tile = {
+          pointers_,       live,          1, panels_ + unit * depth, depth, nullptr,
+          carried_ + unit, {live, pitch_}};
       tile.accumulate = true;
       multiply_columns(tile, round_up(min(kPanelWidth, width - unit), kLanes));
     }
@@ -117,7 +131,8 @@ inline Matrix by_position(const Schedule& schedule, const Lines& lines, Index* t
 // The rows of an input weight or its gradient, in the order n, r, z of the gate gradients.
 inline Matrix candidate_first(const Matrix& weights, Index* table) {
   const Index gates = weights.rows.size, hidden = gates / 3;
-  for (Index i = 0; i < gates; ++i) table[i] = weights.rows[i < hidden ? i + 2 * hidden : i - hidden];
+  for (Index i = 0; i < gates; ++i)
+    table[i] = weights.rows[i < hidden ? i + 2 * hidden : i - hidden];
   return {weights.first, {gates, 0, table}};
 }
 
@@ -158,10 +173,22 @@ inline void scan_backward(const Layer& layer, const Backward& io, int threads) {
       product({three_from(kGradN), weights, grad_x, {}, direction > 0}, threads);
     }
     if (!wants_weights) continue;
-    const Matrix states = {{layer.saved_at(direction, kSavedState, 0), Type::float32, {hidden, 1}}, {positions, hidden}};
-    product({three_from(kGradR).transposed(), states, grads.hidden, {}, false, grads.hidden_bias.floats()}, threads);
-    product({three_from(kGradN).transposed(), x, candidate_first(grads.input, gate_table), {}, false,
-             grads.input_bias.data ? input_sums : nullptr}, threads);
+    const Matrix states = {{layer.saved_at(direction, kSavedState, 0), Type::float32, {hidden, 1}},
+                           {positions, hidden}};
+    product({three_from(kGradR).transposed(),
+             states,
+             grads.hidden,
+             {},
+             false,
+             grads.hidden_bias.floats()},
+            threads);
+    product({three_from(kGradN).transposed(),
+             x,
+             candidate_first(grads.input, gate_table),
+             {},
+             false,
+             grads.input_bias.data ? input_sums : nullptr},
+            threads);
     if (grads.input_bias.data) {
       write(grads.input_bias, 0, input_sums + hidden, 2 * hidden);
       write(grads.input_bias, 2 * hidden, input_sums, hidden);

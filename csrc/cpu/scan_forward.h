@@ -7,9 +7,11 @@
 namespace fastgru::FASTGRU_ISA {
 
 // Zeroes the steps that lie past a row's end, in the given columns of padded lines.
-inline void clear_dead_steps(const Schedule& schedule, const Lines& lines, Range ranks, Range columns) {
+inline void clear_dead_steps(const Schedule& schedule, const Lines& lines, Range ranks,
+                             Range columns) {
   if (schedule.packed) return;
-  for (Index rank = ranks.end - 1; rank >= ranks.begin && schedule.length(rank) < schedule.steps; --rank)
+  for (Index rank = ranks.end - 1; rank >= ranks.begin && schedule.length(rank) < schedule.steps;
+       --rank)
     for (Index step = schedule.length(rank); step < schedule.steps; ++step)
       clear(lines.at(step, schedule.row(rank)), columns.begin, columns.size());
 }
@@ -19,11 +21,16 @@ class ForwardWorker {
   // `exchange` holds two copies of each group's whole state, if its members have to share one.
   ForwardWorker(const Team& team, int thread, Carver& memory, Barrier* barrier, const Layer& layer,
                 const Forward& io, float* exchange)
-      : layer_(layer), schedule_(layer.schedule), io_(io), members_(team.members), barrier_(barrier),
-        units_(team.units(thread)), slice_floats_(team.slice_rows * layer.hidden),
+      : layer_(layer),
+        schedule_(layer.schedule),
+        io_(io),
+        members_(team.members),
+        barrier_(barrier),
+        units_(team.units(thread)),
+        slice_floats_(team.slice_rows * layer.hidden),
         chunk_rows_(chunk_rows(team, layer)),
-        input_(projector(team, memory, layer.weights[0].input, chunk_rows_ / team.slice_rows)),
-        hidden_(projector(team, memory, layer.weights[0].hidden, 1)),
+        input_(projector(team, memory, &Weights::input, chunk_rows_ / team.slice_rows)),
+        hidden_(projector(team, memory, &Weights::hidden, 1)),
         input_sums_(memory, chunk_rows_ * team.most_units),
         hidden_sums_(memory, team.slice_rows * team.most_units),
         state_(memory.take<float>(team.slice_rows * team.most_units + kLanes)),
@@ -60,9 +67,15 @@ class ForwardWorker {
     return min(layer.schedule.steps, ceil_div(wanted, team.slice_rows)) * team.slice_rows;
   }
 
-  Projector projector(const Team& team, Carver& memory, const Matrix& like, Index steps_a_call) const {
-    const Index tasks = ceil_div(team.slices * layer_.directions, max(team.groups, layer_.directions));
-    return Projector(memory, like, team.most_units, units_, tasks * ceil_div(schedule_.steps, steps_a_call),
+  Projector projector(const Team& team, Carver& memory, Matrix Weights::* which,
+                      Index steps_a_call) const {
+    const Matrix &first = layer_.weights[0].*which,
+                 &last = layer_.weights[layer_.directions - 1].*which;
+    const bool dense = first.first.axis.dense() && last.first.axis.dense();
+    const Index tasks =
+        ceil_div(team.slices * layer_.directions, max(team.groups, layer_.directions));
+    return Projector(memory, first.columns(), dense, team.most_units, units_,
+                     tasks * ceil_div(schedule_.steps, steps_a_call),
                      tasks * schedule_.steps * team.slice_rows);
   }
 
@@ -128,7 +141,8 @@ class ForwardWorker {
     }
     const Lines output = io_.output;
     const Index column = direction_ * hidden + units_.begin;
-    for (Index i = 0; i < live; ++i) write(output.at(step, row(i)), column, state_ + i * width, width);
+    for (Index i = 0; i < live; ++i)
+      write(output.at(step, row(i)), column, state_ + i * width, width);
     return live;
   }
 
@@ -140,9 +154,10 @@ class ForwardWorker {
     float* const state = state_ + at;
     const auto one = [&](Index i, Index count) INLINE_LAMBDA {
       const Floats previous = load(state + i, count);
-      const Gates<Floats> gates = open_gates<Math>(
-          load(x + i, count) + load(h + i, count), load(x + x_step + i, count) + load(h + h_step + i, count),
-          load(x + 2 * x_step + i, count), load(h + 2 * h_step + i, count));
+      const Gates<Floats> gates =
+          open_gates<Math>(load(x + i, count) + load(h + i, count),
+                           load(x + x_step + i, count) + load(h + h_step + i, count),
+                           load(x + 2 * x_step + i, count), load(h + 2 * h_step + i, count));
       store(state + i, next_state(gates, previous), count);
       if constexpr (save) {
         store(saved + kSavedR * plane + i, gates.r, count);

@@ -9,7 +9,7 @@
 
 namespace fastgru::FASTGRU_ISA {
 
-constexpr Index kCachedWeights = 160 << 10;   // floats that stay in a core's second-level cache
+constexpr Index kCachedWeights = 160 << 10;    // floats that stay in a core's second-level cache
 constexpr Index kScanWorkPerThread = 1 << 18;  // multiply-adds that repay waking a thread
 constexpr Index kStepWorkPerMember = 1 << 16;  // and a step's that repay a barrier
 
@@ -30,10 +30,14 @@ class Team {
     // Rows are split first. Units are split where the rows run out, or where a thread would
     // otherwise stream all the weights from further away for a few rows.
     const Index reread = schedule.steps == 1 ? gates * (layer.hidden + layer.features) : weights;
-    const Index fewest_rows = reread > 4 * kCachedWeights ? 128 : reread > kCachedWeights ? 16 : reread > kCachedWeights / 8 ? 4 : 1;
+    const Index fewest_rows = reread > 4 * kCachedWeights   ? 128
+                              : reread > kCachedWeights     ? 16
+                              : reread > kCachedWeights / 8 ? 4
+                                                            : 1;
     const Index row_tasks = layer.directions * max(1, schedule.batch / fewest_rows);
     const double step_work = double(reread) * (min(schedule.batch, 2 * fewest_rows) + 3);
-    const Index useful = step_work < double(threads) * kStepWorkPerMember ? step_work / kStepWorkPerMember : threads;
+    const Index useful =
+        step_work < double(threads) * kStepWorkPerMember ? step_work / kStepWorkPerMember : threads;
     const Index most_members = max(1, min(useful, gates / kPanelWidth));
     members = min(ceil_div(threads, row_tasks), most_members);
     while (threads % members && members < min(threads, most_members)) ++members;
@@ -50,7 +54,8 @@ class Team {
   int threads() const { return groups * members; }
   Range units(int thread) const { return share(layer_.hidden, thread % members, members, kLanes); }
 
-  // Calls run(direction, ranks) for each task of this thread's group, one direction after the other.
+  // Calls run(direction, ranks) for each task of this thread's group, one direction after the
+  // other.
   template <class Run>
   void for_each_task(int thread, const Run& run) const {
     const Range tasks = share(layer_.directions * slices, thread / members, groups);

@@ -20,7 +20,8 @@ class Tensor {
   // Finds the exchange table. Call once, before any view is made.
   static void connect() {
     const nb::object type = nb::module_::import_("torch").attr("Tensor");
-    void* table = PyCapsule_GetPointer(type.attr("__dlpack_c_exchange_api__").ptr(), "dlpack_exchange_api");
+    void* table =
+        PyCapsule_GetPointer(type.attr("__dlpack_c_exchange_api__").ptr(), "dlpack_exchange_api");
     if (!table) throw nb::python_error();
     exchange_ = static_cast<const Exchange*>(table);
     if (exchange_->major != 1) throw nb::import_error("this PyTorch has an unknown DLPack version");
@@ -33,13 +34,14 @@ class Tensor {
     if (!PyObject_TypeCheck(object.ptr(), type_)) fail("is not a tensor");
     if (exchange_->view(object.ptr(), &view_)) throw nb::python_error();
     if (view_.device.device_type != nb::device::cpu::value) fail("is not on the CPU");
-    if (!view_.data) fail("is empty, or its storage has been freed");
+    if (!view_.data || is_view_of_nothing(object)) fail("is empty, or its storage has been freed");
     if (view_.ndim > 4) fail("has too many dimensions");
     for (int axis = 0; axis < view_.ndim; ++axis) {
       sizes_[axis] = view_.shape[axis];
       strides_[axis] = sizes_[axis] == 1 && axis == view_.ndim - 1 ? 1 : view_.strides[axis];
       if (sizes_[axis] < 1) fail("is empty");
-      if (__builtin_mul_overflow(count_, sizes_[axis], &count_) || count_ > kMostElements) throw std::bad_alloc();
+      if (__builtin_mul_overflow(count_, sizes_[axis], &count_) || count_ > kMostElements)
+        throw std::bad_alloc();
     }
     view_.data = static_cast<char*>(view_.data) + view_.byte_offset;
   }
@@ -59,7 +61,8 @@ class Tensor {
   }
 
   const Tensor& shaped(std::initializer_list<Index> shape) const {
-    if (*this && !std::equal(shape.begin(), shape.end(), sizes_, sizes_ + rank())) fail("has the wrong shape");
+    if (*this && !std::equal(shape.begin(), shape.end(), sizes_, sizes_ + rank()))
+      fail("has the wrong shape");
     return *this;
   }
 
@@ -88,6 +91,15 @@ class Tensor {
     return static_cast<T*>(view_.data);
   }
 
+  Type type() const {
+    using Code = nb::dlpack::dtype_code;
+    const auto code = Code(view_.dtype.code);
+    if (view_.dtype == nb::dtype<float>()) return Type::float32;
+    if (view_.dtype.bits == 16 && code == Code::Bfloat) return Type::bfloat16;
+    if (view_.dtype.bits == 16 && code == Code::Float) return Type::float16;
+    fail("is not float32, bfloat16 or float16");
+  }
+
   // The last axis, the last two, or the last three where there are as many.
   Line line() const { return *this ? Line{view_.data, type(), {size(-1), stride(-1)}} : Line{}; }
   Matrix matrix() const { return *this ? Matrix{line(), {size(-2), stride(-2)}} : Matrix{}; }
@@ -109,16 +121,16 @@ class Tensor {
     int (*view)(void* object, nb::dlpack::dltensor* out);
   };
 
-  Index stride(int from_end) const { return strides_[rank() + from_end]; }
-
-  Type type() const {
-    using Code = nb::dlpack::dtype_code;
-    const auto code = Code(view_.dtype.code);
-    if (view_.dtype == nb::dtype<float>()) return Type::float32;
-    if (view_.dtype.bits == 16 && code == Code::Bfloat) return Type::bfloat16;
-    if (view_.dtype.bits == 16 && code == Code::Float) return Type::float16;
-    fail("is not float32, bfloat16 or float16");
+  // A view of freed storage, as FSDP leaves them, has its offset for an address. Asking for the
+  // offset is slow, so only low addresses are suspected.
+  bool is_view_of_nothing(nb::handle object) const {
+    const auto address = reinterpret_cast<std::uintptr_t>(view_.data);
+    return address < std::uintptr_t{1} << 40 &&
+           address ==
+               nb::cast<std::uintptr_t>(object.attr("storage_offset")()) * view_.dtype.bits / 8;
   }
+
+  Index stride(int from_end) const { return strides_[rank() + from_end]; }
 
   static inline const Exchange* exchange_;
   static inline PyTypeObject* type_;

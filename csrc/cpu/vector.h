@@ -9,7 +9,7 @@
 #include <immintrin.h>
 #endif
 
-#define UNROLL _Pragma("GCC unroll 32")
+#define UNROLLED_FOR _Pragma("GCC unroll 32") for
 #define INLINE_LAMBDA __attribute__((always_inline))
 
 namespace fastgru::FASTGRU_ISA {
@@ -35,9 +35,8 @@ FASTGRU_INLINE Floats splat(float value) { return value - Floats{}; }
 
 // All ones in each lane below `count`.
 FASTGRU_INLINE Ints first_lanes(Index count) {
-  return [&]<int... lane>(std::integer_sequence<int, lane...>) INLINE_LAMBDA {
-    return Ints{lane...} < static_cast<int>(count);
-  }(Lanes{});
+  return [&]<int... lane>(std::integer_sequence<int, lane...>)
+             INLINE_LAMBDA { return Ints{lane...} < static_cast<int>(count); }(Lanes{});
 }
 
 FASTGRU_INLINE Floats load(const float* source) {
@@ -172,7 +171,7 @@ FASTGRU_INLINE Floats interleave(Floats a, Floats b) {
 
 template <int width = 1>
 FASTGRU_INLINE void transpose(Floats (&rows)[kLanes]) {
-  UNROLL for (int i = 0; i < kLanes; ++i) {
+  UNROLLED_FOR (int i = 0; i < kLanes; ++i) {
     if (i & width) continue;
     const Floats a = rows[i], b = rows[i + width];
     rows[i] = interleave<width, false>(a, b);
@@ -184,16 +183,17 @@ FASTGRU_INLINE void transpose(Floats (&rows)[kLanes]) {
 // Lane i of the result is the sum of the lanes of rows[i], which it overwrites.
 template <int width = 1>
 FASTGRU_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
-  UNROLL for (int i = 0; i < kLanes; i += 2 * width)
-    rows[i] = interleave<width, false>(rows[i], rows[i + width]) +
-              interleave<width, true>(rows[i], rows[i + width]);
+  UNROLLED_FOR (int i = 0; i < kLanes; i += 2 * width) rows[i] =
+      interleave<width, false>(rows[i], rows[i + width]) +
+      interleave<width, true>(rows[i], rows[i + width]);
   if constexpr (2 * width < kLanes) return sum_each<2 * width>(rows);
   return rows[0];
 }
 
 template <int width = 1, class Combine>
 FASTGRU_INLINE float fold(Floats values, Combine combine) {
-  values = combine(interleave<width, false>(values, values), interleave<width, true>(values, values));
+  values =
+      combine(interleave<width, false>(values, values), interleave<width, true>(values, values));
   if constexpr (2 * width < kLanes) return fold<2 * width>(values, combine);
   return values[0];
 }

@@ -44,15 +44,46 @@ def scan_forward(
         output = x.new_empty(x.shape[0], directions * hidden)
     h_n = x.new_empty(directions, batch, hidden)
     extension.scan_forward(
-        x, h0, weights, directions, lengths, reset, output, h_n, saved, get_num_threads()
+        x, h0, weights, directions, lengths, reset, output, h_n, 0, saved, get_num_threads()
     )
     return output, h_n
 
 
-def step(x: Tensor, state: Tensor | None, weights: Sequence[Tensor], hidden: int) -> Tensor:
-    """One step of inference on (batch, features): adding a time axis would cost as much again."""
-    output = x.new_empty(x.shape[0], hidden)
-    extension.scan_forward(x, state, weights, 1, None, None, output, None, None, get_num_threads())
+# A streaming step takes less time than Python's checks of it. These two leave the checks to the
+# extension and return None if it objects; the general route then finds the right error.
+_OBJECTIONS = (RuntimeError, ValueError, IndexError, BufferError)
+
+
+def infer(
+    x: Tensor, h0: Tensor | None, weights: Sequence[Tensor], layers: int, directions: int
+) -> tuple[Tensor, Tensor] | None:
+    """All layers on dense (steps, batch, features), with no dropout and no backward to come."""
+    try:
+        steps, batch, _ = x.shape
+        hidden, count, threads = weights[1].shape[1], len(weights) // layers, get_num_threads()
+        h_n = x.new_empty(layers * directions, batch, hidden)
+        for layer in range(layers):
+            own = weights[layer * count : (layer + 1) * count]
+            output = x.new_empty(steps, batch, directions * hidden)
+            extension.scan_forward(
+                x, h0, own, directions, None, None, output, h_n, layer, None, threads
+            )
+            x = output
+    except _OBJECTIONS:
+        return None
+    return x, h_n
+
+
+def step(x: Tensor, state: Tensor | None, weights: Sequence[Tensor]) -> Tensor | None:
+    """One such step of a cell on (batch, features)."""
+    try:
+        batch, _ = x.shape
+        output = x.new_empty(batch, weights[1].shape[1])
+        extension.scan_forward(
+            x, state, weights, 1, None, None, output, None, 0, None, get_num_threads()
+        )
+    except _OBJECTIONS:
+        return None
     return output
 
 

@@ -9,25 +9,28 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from fastgru.backends import reference
 
+Options = tuple[bool, int, float, bool, bool]  # bias, layers, dropout, training, bidirectional
+
 
 def gru(
     x: Tensor,
     h0: Tensor,
     weights: Sequence[Tensor],
-    options: tuple[bool, int, float, bool, bool],
+    options: Options,
+    batch_first: bool,
     batch_sizes: Tensor | None,
     lengths: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """`options` are bias, layers, dropout, training and bidirectional; `lengths` is on the host."""
+    """Dense input, packed input with its `batch_sizes`, or padded input with host `lengths`."""
     h0, weights = h0.contiguous(), list(weights)  # cuDNN refuses a sliced state
     if batch_sizes is not None:
         return torch.gru(x, batch_sizes, h0, weights, *options)
     if lengths is None:
-        return torch.gru(x, h0, weights, *options, False)
-    data, batch_sizes, order, inverse = pack_padded_sequence(x, lengths, enforce_sorted=False)
+        return torch.gru(x, h0, weights, *options, batch_first)
+    data, batch_sizes, order, inverse = pack_padded_sequence(x, lengths, batch_first, False)
     data, h_n = torch.gru(data, batch_sizes, h0[:, order], weights, *options)
-    packed = PackedSequence(data, batch_sizes, order)
-    return pad_packed_sequence(packed, total_length=x.shape[0])[0], h_n[:, inverse]
+    packed, steps = PackedSequence(data, batch_sizes, order), x.shape[batch_first]
+    return pad_packed_sequence(packed, batch_first, total_length=steps)[0], h_n[:, inverse]
 
 
 class SecondOrder(torch.autograd.Function):

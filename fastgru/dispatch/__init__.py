@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,6 +53,8 @@ def _refusal(x: Tensor, tensors: Sequence[Tensor | None], requested: str) -> str
         return "the torch backend was requested"
     if reason := context.obstacle(tensors):
         return reason
+    if x.layout is not torch.strided:
+        return f"the input's layout is {x.layout}"
     if x.dtype not in _KERNEL_DTYPES:
         return f"no kernel computes in {x.dtype}"
     if x.is_cpu:
@@ -75,12 +78,15 @@ def _fall_back(reason: str, requested: str, kernel: str = "") -> Route:
 @context.constant_when_compiled
 def _tf32(is_cell: bool) -> bool:
     """Stock's cell follows the matmul flag, and its GRU follows cuDNN's."""
-    flags = torch.backends.cuda.matmul if is_cell else torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+    backends: Any = torch.backends
+    flags = backends.cudnn.rnn if backends.cudnn.enabled and not is_cell else backends.cuda.matmul
     return bool(flags.fp32_precision == "tf32")
 
 
 @context.constant_when_compiled
-def _gpu_problem(device: torch.device, dtype: torch.dtype, requested: str, tf32: bool) -> str | None:
+def _gpu_problem(
+    device: torch.device, dtype: torch.dtype, requested: str, tf32: bool
+) -> str | None:
     """Why no GPU kernel can serve a call of any size, if none can."""
     from fastgru.dispatch import gpu
 
@@ -145,6 +151,19 @@ def choose(
             return Route(requested, "chosen when the compiled graph runs", tf32=tf32)
     loop = beyond_stock or context.obstacle(()) == context.TRANSFORMED
     return _fall_back(reason, requested, LOOP if loop else "")
+
+
+def is_cpu_inference(x: Tensor, h0: Tensor | None, weights: Sequence[Tensor]) -> bool:
+    """A quick test that `choose` would take the C++ kernel, eagerly and with nothing to save.
+
+    It leaves out what the extension refuses by itself: devices, dtypes and sizes.
+    """
+    if not x.is_cpu or is_compiling() or context.any_autocast():
+        return False
+    tensors = (x, *weights) if h0 is None else (x, h0, *weights)
+    if cpu.problem or _request.name not in ("auto", "cpu") or context.obstacle(tensors):
+        return False
+    return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
 
 
 def choose_loss(x: Tensor, *others: Tensor | None) -> str:

@@ -4,20 +4,21 @@ PyTorch has no public names for most of this; the private ones are all used here
 """
 
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
+from torch.utils import _python_dispatch
 
 any_autocast = torch._C._is_any_autocast_enabled
 
 TRANSFORMED = "a function transform or forward-mode differentiation is active"
 EXPORTED = "the model is being exported or traced"
 INTERCEPTED = "a dispatch mode is watching PyTorch's operators"
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
@@ -27,17 +28,25 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
-def obstacle(tensors: Iterable[Tensor | None]) -> str | None:
+def _intercepted() -> bool:
+    # The flag is quick to read but covers all threads; a pre-dispatch mode is not on the stack.
+    return _len_torch_dispatch_stack() > 0 or (
+        _python_dispatch._is_in_torch_dispatch_mode
+        and torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    )
+
+
+def obstacle(tensors: Iterable[Any]) -> str | None:
     """Why no kernel may run on `tensors` here, if anything stands in the way."""
     if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return TRANSFORMED
     compiling = is_compiling()
     if is_exporting() if compiling else _is_tracing():
         return EXPORTED
-    if not compiling and _len_torch_dispatch_stack():
+    if not compiling and _intercepted():
         return INTERCEPTED
     for tensor in tensors:
-        if type(tensor) in _PLAIN:
+        if type(tensor) in PLAIN:
             if not compiling and tensor.is_neg():
                 return "a tensor is a lazily negated view"
         elif tensor is not None:
@@ -58,7 +67,7 @@ def needs_reference(grads: Iterable[Tensor | None]) -> bool:
 
 def readable(tensor: Tensor) -> Tensor | None:
     """The values of `tensor`, if Python can look at them without waiting or fixing a graph."""
-    if not tensor.is_cpu or is_compiling() or _is_tracing() or _len_torch_dispatch_stack():
+    if not tensor.is_cpu or is_compiling() or _is_tracing() or _intercepted():
         return None
     plain = torch.func.debug_unwrap(tensor)
     return plain if type(plain) is Tensor else None

@@ -93,7 +93,7 @@ def test_sixteen_bit_conversions_match_pytorch(instruction_set, dtype):
     exact = widened[0, :-1]
     values = torch.cat([exact, exact / 2 + widened[0, 1:] / 2, torch.randn(9999) * 1e5])
     weights, lengths = [torch.zeros(3, 1)] * 2, torch.zeros(len(values)).long()
-    x, rounded = torch.zeros(2, 1, len(values), 1, dtype=dtype)
     state = values.view(1, -1, 1)
-    cpu.extension.scan_forward(x, state, weights, 1, lengths, None, x, rounded, None, 1)
+    x, rounded = torch.zeros_like(state), torch.zeros_like(state, dtype=dtype)
+    cpu.extension.scan_forward(x, state, weights, 1, lengths, None, x, rounded, 0, None, 1)
     torch.testing.assert_close(rounded, state.to(dtype), rtol=0, atol=0, equal_nan=True)

@@ -25,7 +25,7 @@ def valid_calls():
     grads = [new(4, 3, 5), new(1, 3, 6), [new(w.shape) for w in weights]]
     rows = [new(6, 7), 6 - torch.arange(6), torch.tensor([3, 1]), 3, -100, 0.1, new(4, 6)]
     return {
-        "scan_forward": [x, state, weights, *layout, output, new(1, 3, 6), saved],
+        "scan_forward": [x, state, weights, *layout, output, new(1, 3, 6), 0, saved],
         "scan_backward": [x, weights, *layout, saved, output, state, *grads],
         "product": [new(3, 4), new(4, 5), new(3, 5), new(5), False],
         "loss_forward": rows,
@@ -33,8 +33,8 @@ def valid_calls():
     }
 
 
-def freed(tensor):
-    tensor = tensor.clone()
+def freed(tensor, offset=0):
+    tensor = tensor.new_zeros(offset + tensor.numel())[offset:].view_as(tensor)
     tensor.untyped_storage().resize_(0)
     return tensor
 
@@ -48,6 +48,7 @@ DAMAGE = {
     "meta": lambda t: t.to("meta"),
     "sparse": lambda t: t.to_sparse(),
     "freed": freed,
+    "a view of freed storage": lambda t: freed(t, 200),
     "no tensor": lambda t: t.tolist(),
 }
 
@@ -62,7 +63,7 @@ def test_any_damaged_tensor_is_refused(function, damage):
             reshaped_reset = damage == "another axis" and getattr(tensor, "dtype", 0) is torch.bool
             if isinstance(tensor, torch.Tensor) and not reshaped_reset:
                 holder[index] = DAMAGE[damage](tensor)
-                with pytest.raises((RuntimeError, ValueError, BufferError)):
+                with pytest.raises(cpu._OBJECTIONS):
                     call(*arguments, 2)
                 holder[index] = tensor
 
@@ -73,11 +74,11 @@ def test_packed_lengths_are_right_or_refused(lengths):
     weights, output = [torch.zeros(6, 3), torch.zeros(6, 2)], torch.ones(5, 2)
     arguments = (torch.ones(5, 3), None, weights, 1, torch.tensor(lengths), None, output)
     if sum(lengths) == 5 and min(lengths) >= 0 and lengths == sorted(lengths, reverse=True):
-        cpu.extension.scan_forward(*arguments, None, None, 1)
+        cpu.extension.scan_forward(*arguments, None, 0, None, 1)
         assert not output.any()
     else:
         with pytest.raises(RuntimeError, match="lengths"):
-            cpu.extension.scan_forward(*arguments, None, None, 1)
+            cpu.extension.scan_forward(*arguments, None, 0, None, 1)
 
 
 def test_an_expanded_result_is_refused():
@@ -88,7 +89,9 @@ def test_an_expanded_result_is_refused():
 @pytest.mark.skipif(SANITIZED, reason="AddressSanitizer ends the process instead")
 def test_a_failed_allocation_is_an_exception():
     module = fastgru.GRU(1, 1).requires_grad_(False)
-    module.weight_ih_l0.data = torch.zeros(1).expand(3, 2**42)  # packs to more than can be addressed
+    module.weight_ih_l0.data = torch.zeros(1).expand(
+        3, 2**42
+    )  # packs to more than can be addressed
     with pytest.raises(MemoryError):
         module(torch.zeros(1).expand(1, 1, 2**42))
 

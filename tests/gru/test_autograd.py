@@ -4,11 +4,14 @@ import pytest
 import torch
 from torch import func
 from torch.autograd import forward_ad
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import fastgru
 from fastgru.backends import stock as stock_backend
+from fastgru.dispatch import gpu
+from fastgru.seam import Route
 from tests.oracle import assert_close, double, gradients, pair
 
 
@@ -131,13 +134,14 @@ def test_double_backward_refuses_an_edited_bias():
         gradients(outputs, ours.parameters(), create_graph=True)
 
 
-def test_double_backward_around_cudnn(monkeypatch):
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_double_backward_around_cudnn(monkeypatch, batch_first):
     """The wrapper that cuDNN needs, here around the CPU's stock operator."""
     monkeypatch.setattr(fastgru.dispatch, "is_cudnn", lambda route, x: True)
 
     def scenario(module, x, h0):
         wanted = [x, h0, *module.parameters()]
-        outputs = module(x, h0)
+        outputs = module(x.transpose(0, 1) if batch_first else x, h0)
         if isinstance(module, fastgru.GRU):
             assert isinstance(outputs[0].grad_fn, stock_backend.SecondOrder._backward_cls)
         plain = gradients(outputs, wanted, retain_graph=True)
@@ -145,7 +149,39 @@ def test_double_backward_around_cudnn(monkeypatch):
         return [*plain, *gradients([grad.square() for grad in first], wanted)]
 
     with fastgru.backend("torch"):
-        compare(scenario, num_layers=2)
+        compare(scenario, num_layers=2, batch_first=batch_first)
+
+
+def test_dropout_routes_alike_with_and_without_gradients(monkeypatch):
+    calls = []
+    monkeypatch.setattr(gpu, "choose", lambda call, _: calls.append(call) or Route("triton", ""))
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    for enabled in (False, True):
+        with torch.set_grad_enabled(enabled), fastgru.backend("triton"):
+            fastgru.explain(fastgru.GRU(3, 5, 2, dropout=0.5), torch.ones(4, 2, 3))
+    assert calls[0] == calls[1]
+
+
+@pytest.mark.parametrize("frozen_source", [False, True])
+def test_batch_first_input_is_the_callers_again_after_forward(frozen_source):
+    def scenario(module, x, h0):
+        with torch.inference_mode(frozen_source):
+            x = x.detach().transpose(0, 1).contiguous()
+        outputs = module(x, h0)
+        with torch.inference_mode(frozen_source):
+            x.zero_()
+        return gradients(outputs, module.parameters())
+
+    compare(scenario, batch_first=True)
+
+
+def test_expanded_weights_give_per_sample_gradients():
+    results, x = [], torch.randn(2, 4, 3)
+    for module in pair(3, 5, batch_first=True):
+        call = call_for_per_sample_grads(module.float(), batch_size=2)
+        call(x)[0].sum().backward()
+        results.append([weight.grad_sample for weight in module.parameters()])
+    assert_close(*results)
 
 
 def test_batched_backward(device):
@@ -203,7 +239,9 @@ def test_per_sample_gradients(cell):
         return func.functional_call(ours, weights, x)[0].square().sum()
 
     found = func.vmap(func.grad(loss), (None, 0))(dict(ours.named_parameters()), xs)
-    each = [torch.autograd.grad(stock(x.double())[0].square().sum(), stock.parameters()) for x in xs]
+    each = [
+        torch.autograd.grad(stock(x.double())[0].square().sum(), stock.parameters()) for x in xs
+    ]
     assert_close(found.values(), [torch.stack(grads) for grads in zip(*each, strict=True)])
 
 

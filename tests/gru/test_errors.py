@@ -12,10 +12,11 @@ PACKED = pack_padded_sequence(X, [5, 2])
 
 
 def assert_raises_like(stock_call, our_call):
-    with pytest.raises(Exception) as expected:  # noqa: B017
+    with pytest.raises(Exception) as expected:
         stock_call()
-    with pytest.raises(expected.type):
-        our_call()
+    for training in (False, True):
+        with pytest.raises(expected.type), torch.set_grad_enabled(training):
+            our_call()
 
 
 @pytest.mark.parametrize(
@@ -118,14 +119,14 @@ def test_impossible_batch_sizes(backend, sizes):
 def test_replaced_weight_of_the_wrong_shape(backend, name, change):
     module = fastgru.GRU(3, 4, 2)
     setattr(module, name, nn.Parameter(change(getattr(module, name))))
-    with pytest.raises(RuntimeError, match="has shape"):
+    with pytest.raises(RuntimeError, match="has shape"), torch.no_grad():
         module(X)
 
 
 def test_replaced_weight_of_the_wrong_dtype(backend):
     module = fastgru.GRU(3, 4)
     module.bias_hh_l0.data = module.bias_hh_l0.data.half()
-    with pytest.raises(RuntimeError, match="float16"):
+    with pytest.raises(RuntimeError, match="float16"), torch.no_grad():
         module(X)
 
 

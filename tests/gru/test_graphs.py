@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch._dynamo
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import fastgru
@@ -134,6 +135,39 @@ def test_trace_gives_the_stock_operator():
     stored = io.BytesIO()
     torch.jit.save(traced, stored)
     assert_close(torch.jit.load(io.BytesIO(stored.getvalue()))(x), model(x))
+
+
+def test_trace_of_packed_input_takes_any_batch():
+    ours = fastgru.GRU(3, 5).requires_grad_(False)
+
+    def function(x, lengths):
+        return ours(pack_padded_sequence(x, lengths, enforce_sorted=False))[1]
+
+    traced = torch.jit.trace(function, (torch.randn(4, 3, 3), torch.tensor([2, 4, 1])))
+    call = torch.randn(6, 2, 3), torch.tensor([5, 6])
+    assert_close(traced(*call), function(*call))
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+def test_make_fx_records_the_computation(pre_dispatch):
+    ours, target = fastgru.GRU(3, 5).requires_grad_(False), torch.ones(4, 2).long()
+    function = lambda x: fastgru.masked_cross_entropy(ours(x)[0], target)  # noqa: E731
+    graph, x = (
+        make_fx(function, pre_dispatch=pre_dispatch)(torch.randn(4, 2, 3)),
+        torch.ones(4, 2, 3),
+    )
+    assert_close(graph(x), function(x))
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_onnx_of_the_bare_module(tmp_path, dynamo):
+    runtime = pytest.importorskip("onnxruntime")
+    module, x, path = fastgru.GRU(3, 5, batch_first=True), torch.randn(2, 4, 3), tmp_path / "m.onnx"
+    torch.onnx.export(module.eval(), (x,), path, input_names=["x"], dynamo=dynamo)
+    outputs = runtime.InferenceSession(path).run(None, {"x": x.numpy()})
+    assert_close(map(torch.from_numpy, outputs), module(x))
+    with pytest.raises(TypeError, match="keyword"):
+        module(x, None, [4, 4])
 
 
 def random_call():

@@ -18,7 +18,10 @@ X = torch.linspace(-2, 2, 24).view(4, 2, 3)
 
 @pytest.mark.parametrize(
     ("stock", "ours", "arguments"),
-    [(nn.GRU, fastgru.GRU, (3, 5, 2, True, True, 0.1, True)), (nn.GRUCell, fastgru.GRUCell, (3, 5))],
+    [
+        (nn.GRU, fastgru.GRU, (3, 5, 2, True, True, 0.1, True)),
+        (nn.GRUCell, fastgru.GRUCell, (3, 5)),
+    ],
 )
 def test_one_seed_gives_the_module_of_stock(stock, ours, arguments):
     expected = stock(*arguments)
@@ -105,6 +108,20 @@ def test_another_default_device_and_dtype():
             assert_close(ours(X, lengths=[1, 4]), expected, 0)
     finally:
         torch.set_default_dtype(torch.float32)
+
+
+def test_functional_call_with_the_weights_of_before_a_swap():
+    ours, stock = pair(3, 5)
+    before = dict(ours.named_parameters())
+    load(ours, "", assign=True)
+    ours(X)
+    assert_close(torch.func.functional_call(ours, before, X), stock(X.double()))
+
+
+def test_sparse_input_to_a_cell():
+    ours, stock = pair(3, 5, cell=True)
+    with torch.no_grad():
+        assert_close(ours(X[0].to_sparse()), stock(X[0].double()))
 
 
 class Tagged(torch.Tensor):

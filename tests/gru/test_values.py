@@ -6,7 +6,16 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import fastgru
-from tests.oracle import Case, assert_close, check_gru, double, gradients, gru_results, pair
+from tests.oracle import (
+    Case,
+    assert_close,
+    check_gru,
+    double,
+    gradients,
+    gru_results,
+    pair,
+    restride,
+)
 
 CASES = {
     "plain": Case(),
@@ -73,6 +82,14 @@ def test_expanded_input_state_and_gradient(device):
         wanted = [x, h0, *module.parameters()]
         results.append([output, *torch.autograd.grad(output.sum() + h_n.mean(), wanted)])
     assert_close(*results)
+
+
+@pytest.mark.parametrize("strided", range(8))
+def test_each_weight_may_have_its_own_strides(device, strided):
+    ours, stock = pair(5, 7, bidirectional=True, device=device)
+    weight, x = list(ours.parameters())[strided], torch.randn(2, 1, 5)
+    weight.data = restride(weight.data, "strided")
+    assert_close(ours(x.to(device)), stock(x.double()))
 
 
 def test_sorted_packed_input_keeps_its_packing(device):
@@ -198,7 +215,9 @@ def test_cpu_autocast_gives_the_dtype_of_stock(name, cell, state, input_is_low, 
         output, expected = ours(x, h0), stock.float()(x, h0)
     assert [o.dtype for o in output] == [o.dtype for o in expected]
     assert_close(output, expected, 2e-2)
-    assert_close(gradients(output, ours.parameters()), gradients(expected, stock.parameters()), 4e-2)
+    assert_close(
+        gradients(output, ours.parameters()), gradients(expected, stock.parameters()), 4e-2
+    )
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

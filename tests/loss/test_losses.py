@@ -125,7 +125,9 @@ def test_low_precision_is_summed_in_float32(backend, device, dtype):
     expected, expected_grad = with_gradients(stock_loss(exact, target), [exact])
     assert (loss.dtype, grad.dtype) == (torch.float32, dtype)
     assert abs(loss.item() - expected.item()) < 1e-5
-    assert relative_error(grad[target, target], expected_grad[target, target]) < torch.finfo(dtype).eps
+    assert (
+        relative_error(grad[target, target], expected_grad[target, target]) < torch.finfo(dtype).eps
+    )
 
 
 def test_offsets_beyond_two_to_the_31():
@@ -166,7 +168,9 @@ def test_linear_with_one_trained_input(device, trained):
     exact = [double(t.requires_grad_(i == trained)) for i, t in enumerate(inputs)]
     loss = linear_cross_entropy(*inputs[:2], target.to(device), inputs[2])
     expected = stock_linear(*exact[:2], target, exact[2])
-    assert_close(with_gradients(loss, [inputs[trained]]), with_gradients(expected, [exact[trained]]))
+    assert_close(
+        with_gradients(loss, [inputs[trained]]), with_gradients(expected, [exact[trained]])
+    )
 
 
 @pytest.mark.parametrize("autocast", [False, True])

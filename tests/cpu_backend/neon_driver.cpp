@@ -1,0 +1,64 @@
+// Runs a bidirectional layer and a loss without Python, for an emulator. The arguments are steps,
+// batch, features, hidden and threads; float32 tensors come on stdin and leave on stdout.
+#include <cstdio>
+#include <cstdlib>
+#include <deque>
+#include <vector>
+
+#include "../../csrc/cpu/kernels.h"
+
+namespace fastgru::baseline {
+extern const Kernels kernels;
+}
+using namespace fastgru;
+
+std::deque<std::vector<float>> inputs, results;
+
+Matrix tensor(bool is_input, Index rows, Index columns) {
+  std::vector<float>& values = (is_input ? inputs : results).emplace_back(rows * columns);
+  if (is_input && std::fread(values.data(), 4, values.size(), stdin) != values.size()) std::abort();
+  return {{values.data(), Type::float32, {columns, 1}}, {rows, columns}};
+}
+
+int main(int, char** arguments) {
+  const Index steps = std::atoi(arguments[1]), batch = std::atoi(arguments[2]);
+  const Index features = std::atoi(arguments[3]), hidden = std::atoi(arguments[4]);
+  const int threads = std::atoi(arguments[5]);
+  const Index positions = steps * batch;
+  const auto lines = [&](bool is_input, Index outer, Index width) {
+    return Lines{tensor(is_input, outer * batch, width).first, batch * width, width};
+  };
+  const auto weights = [&](bool is_input) {
+    return Weights{tensor(is_input, 3 * hidden, features), tensor(is_input, 3 * hidden, hidden),
+                   tensor(is_input, 1, 3 * hidden).first, tensor(is_input, 1, 3 * hidden).first};
+  };
+  std::vector<float> saved(2 * kSavedPlanes * positions * hidden), statistics(4 * positions);
+  const Layer layer = {{steps, batch},
+                       features,
+                       hidden,
+                       2,
+                       lines(true, steps, features),
+                       {weights(true), weights(true)},
+                       saved.data(),
+                       positions};
+  const Forward forward = {{}, lines(false, steps, 2 * hidden), lines(false, 2, hidden)};
+  baseline::kernels.scan_forward(layer, forward, threads);
+
+  // The output serves as logits, and class 0 as every target.
+  const std::vector<Index> classes(positions, 0);
+  const Loss loss = {
+      {forward.output.first, {positions, 2 * hidden}}, classes.data(), 0.1f, statistics.data()};
+  const Matrix grad = tensor(false, positions, 2 * hidden);
+  float one = 1;
+  baseline::kernels.loss_forward(loss, threads);
+  baseline::kernels.loss_backward(loss, {&one, Type::float32, {positions, 0}}, grad, threads);
+
+  const Backward backward = {{grad.first, batch * 2 * hidden, 2 * hidden},
+                             {},
+                             lines(false, steps, features),
+                             {},
+                             {weights(false), weights(false)}};
+  baseline::kernels.scan_backward(layer, backward, threads);
+  for (const std::vector<float>& values : results)
+    std::fwrite(values.data(), 4, values.size(), stdout);
+}
