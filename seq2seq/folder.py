@@ -74,6 +74,19 @@ class Folder:
         self.metrics = self.path / "metrics.csv"
         self.plot = self.path / "training.png"
 
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keep other runs out, which would mix their files with ours. A killed run lets go."""
+        from filelock import FileLock, Timeout
+
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"another run is training in {self.path}") from None
+        with held:
+            yield
+
     def check_unused(self, settings: Settings) -> None:
         """Refuse to overwrite a model, or another program's files of the same names."""
         if self.model.exists():
@@ -88,7 +101,6 @@ class Folder:
                 raise InputError(f"training would overwrite {file}: choose another --out")
 
     def create(self, settings: Settings, tokenisers: tuple[Tokeniser, Tokeniser]) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
         self.checkpoint.unlink(missing_ok=True)
         config = {"format": FORMAT, "settings": asdict(settings)}
         write_atomically(self.config, json.dumps(config, indent=2).encode() + b"\n")

@@ -5,7 +5,7 @@ import math
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -62,8 +62,8 @@ class Start:
 
 def train(request: Request) -> None:
     """Raises KeyboardInterrupt after saving, if the run was told to stop."""
-    with join(choose_device(request.device)) as (processes, device):
-        start = processes.from_leader(lambda: _prepare(request))
+    with join(choose_device(request.device)) as (processes, device), ExitStack() as stack:
+        start = processes.from_leader(lambda: _prepare(request, stack))
         if _digest(request) != start.record.data:
             raise InputError(
                 f"cannot resume: {request.folder.path} was trained or validated on other data"
@@ -86,13 +86,16 @@ def _split(request: Request, seed: int) -> tuple[list[Pair], list[Pair]]:
     return hold_out(request.pairs, _VALIDATION_SOURCES, seed)
 
 
-def _prepare(request: Request) -> Start:
+def _prepare(request: Request, stack: ExitStack) -> Start:
+    """The folder stays claimed until `stack` closes."""
     folder = request.folder
     if request.resume and folder.checkpoint.exists():
+        stack.enter_context(folder.claimed())
         return _resume(request)
     if request.resume and folder.model.exists():
         raise InputError(f"cannot resume: {folder.checkpoint} is gone")
     settings = replace(PRESETS[request.preset or "default"], **request.options)
+    stack.enter_context(folder.claimed())
     folder.check_unused(settings)
     pairs, _ = _split(request, settings.seed)
     sources, targets = [source for source, _ in pairs], [target for _, target in pairs]

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from seq2seq import Translator
+from seq2seq.folder import Folder
 from seq2seq.textbook import DEMO_PAIRS
 from seq2seq.training.loop import Schedule
 from seq2seq.training.step import Step
@@ -46,6 +47,13 @@ def assert_same_run(one, other, tolerance=0):
 
 def metrics(folder):
     return list(csv.DictReader((folder / "metrics.csv").read_text().splitlines()))
+
+
+def test_two_runs_cannot_share_a_folder(train, tmp_path):
+    with Folder(tmp_path / "model").claimed():
+        refused = train("model", "--epochs", 1)
+    assert refused.code == 1 and "another run" in refused.err
+    assert train("model", "--epochs", 1).code == 0
 
 
 def test_the_rate_rises_then_falls_to_zero():
