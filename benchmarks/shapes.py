@@ -23,7 +23,9 @@ SHAPES = [
     Shape("rollout", 1, 384, 64, 64, 1),  # MAPPO acting
     Shape("policy", 10, 960, 64, 64, 1),  # MAPPO update
     Shape("series", 200, 16, 64, 64, 1),  # time-series forecasting
-    Shape("tagger", 100, 32, 128, 128, 1, bidirectional=True, ragged=True),  # sequence labelling on packed input
+    Shape(
+        "tagger", 100, 32, 128, 128, 1, bidirectional=True, ragged=True
+    ),  # sequence labelling on packed input
     Shape("language", 35, 20, 200, 200, 2),  # PyTorch word language model example
     Shape("pitch", 500, 1, 384, 256, 1, bidirectional=True),  # RMVPE
     Shape("suppress", 200, 32, 384, 384, 1),  # RNNoise (shorter clips and a smaller batch)

@@ -3,6 +3,12 @@ project(fastgru LANGUAGES NONE)
 
 option(FASTGRU_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
+# NVRTC compiles these on the user's machine. An editable install reads them where they are.
+if(NOT SKBUILD_STATE STREQUAL "editable")
+  install(DIRECTORY cuda DESTINATION fastgru/csrc)
+  install(FILES gates.h DESTINATION fastgru/csrc)
+endif()
+
 # Without a suitable compiler the package still installs; `python -m fastgru info` shows this note.
 macro(build_without_kernels reason)
   message(WARNING "Installing without the C++ kernels: ${reason}")

@@ -1,0 +1,56 @@
+# Each target sets up what it needs in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+DRAWS ?= 2000
+SOURCES := pyproject.toml setup.py csrc/CMakeLists.txt csrc/gates.h $(wildcard csrc/cpu/*)
+
+.PHONY: demo test lint bench sanitize test-package
+
+demo: $(VENV)/installed
+	$(BIN)/seq2seq demo
+
+# One thread a worker: tests that need more ask for them.
+test: lint
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n auto --maxprocesses 8 \
+		--dist loadfile -p no:benchmark
+
+# A wheel built from the source archive, tested away from the source tree.
+test-package: $(VENV)/tools
+	rm -rf build/package
+	$(BIN)/python -m build --outdir build/package > /dev/null
+	$(BIN)/pip install -q --no-deps --target build/package/site build/package/*.whl
+	cd build/package/site && PYTHONPATH=. $(BIN)/python $(CURDIR)/tests/installed.py
+
+lint: $(VENV)/tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# OpenVINO comes without its dependencies, of which it needs only NumPy; the other is telemetry.
+bench: $(VENV)/tools
+	$(BIN)/pip install -q --no-deps openvino
+	mkdir -p build
+	$(BIN)/python -m pytest -q benchmarks --benchmark-quiet --benchmark-json build/timings.json
+	$(BIN)/python -m benchmarks.cpu_report build/timings.json
+
+# The C++ kernels under AddressSanitizer and UBSan, in a copy of the package. Needs GCC.
+sanitize: $(VENV)/tools
+	$(BIN)/pip install -q --no-deps --upgrade --target build/sanitized . \
+		--config-settings cmake.define.FASTGRU_SANITIZE=ON
+	cd build/sanitized && ASAN_OPTIONS=detect_leaks=0 FASTGRU_DRAWS=$(DRAWS) OMP_WAIT_POLICY=passive \
+		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+		PYTHONPATH=.:$(CURDIR) $(BIN)/python -m pytest -q -s --import-mode=append \
+		-k "cpu and not neon" $(addprefix $(CURDIR)/tests/,cpu_backend test_properties.py gru/test_errors.py)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q "pip>=25.1"
+
+$(VENV)/installed: $(SOURCES) | $(BIN)/python
+	$(BIN)/pip install -q --group torch -e .
+	touch $@
+
+$(VENV)/tools: $(SOURCES) | $(BIN)/python
+	$(BIN)/pip install -q --group dev -e ".[translate]"
+	touch $@ $(VENV)/installed

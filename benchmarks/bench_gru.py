@@ -1,0 +1,85 @@
+"""`fastgru.GRU` and `GRUCell` beside their peers, on the CPU in float32."""
+
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence
+
+import fastgru
+from benchmarks import contenders
+from benchmarks.shapes import SHAPES, Shape, mix
+
+PEERS = {"ONNX Runtime": contenders.onnx_runtime, "OpenVINO": contenders.open_vino}
+
+
+def pytest_generate_tests(metafunc):
+    if "shape" in metafunc.fixturenames:
+        shapes = SHAPES + mix(metafunc.config.getoption("--mix-seed"))
+        metafunc.parametrize("shape", shapes, ids=lambda shape: shape.name, scope="module")
+
+
+def describe(shape, work):
+    """The row's notes: its sizes, and the floating-point operations of its forward products."""
+    directions = 1 + shape.bidirectional
+    depth = shape.input + shape.hidden + (shape.layers - 1) * (directions + 1) * shape.hidden
+    positions = work.x.numel() // shape.input
+    return {"shape": shape._asdict(), "flops": 6 * positions * directions * shape.hidden * depth}
+
+
+@pytest.mark.parametrize("contender", ["fastgru", "stock", *PEERS])
+def test_inference(measure, shape, contender):
+    work = contenders.workload(shape, ours=contender == "fastgru")
+    with torch.no_grad():
+        call = PEERS.get(contender, contenders.inference)(work)
+        results = measure(call, "inference", shape.name, contender, **describe(shape, work))
+        expected = contenders.inference(contenders.workload(shape, ours=False))()[1]
+    if shape.ragged and contender in PEERS:  # their rows are sorted by length
+        expected = expected[:, work.packing[1]]
+    torch.testing.assert_close(torch.as_tensor(results[1]), expected, rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("contender", ["fastgru", "stock"])
+def test_training(measure, shape, contender):
+    work = contenders.workload(shape, ours=contender == "fastgru")
+    measure(work.train, "training", shape.name, contender)
+
+
+@pytest.mark.parametrize("contender", ["fastgru", "stock"])
+@pytest.mark.parametrize("hidden", [64, 256])
+def test_cell(measure, hidden, contender):
+    cell = (fastgru if contender == "fastgru" else nn).GRUCell(hidden, hidden)
+    with torch.no_grad():
+        call = partial(cell, *torch.randn(2, 1, hidden))
+        measure(call, "other", f"GRUCell, batch 1, hidden {hidden}", contender)
+
+
+@pytest.mark.parametrize("contender", ["fastgru", "stock"])
+@pytest.mark.parametrize("name", ["stream", "series", "wide"])
+def test_bfloat16(measure, name, contender):
+    shape = next(shape for shape in SHAPES if shape.name == name)
+    work = contenders.workload(shape, contender == "fastgru", torch.bfloat16)
+    with torch.no_grad():
+        measure(contenders.inference(work), "other", f"{name}, bfloat16 inference", contender)
+
+
+@pytest.mark.parametrize("form", ["packed", "padded"])
+def test_packing(measure, form):
+    module, x = fastgru.GRU(128, 128), torch.randn(420, 16, 128)
+    given = pack_padded_sequence(x, torch.arange(420, 380, -2.5).long()) if form == "packed" else x
+    call = lambda: module(given)[1].sum().backward()  # noqa: E731
+    measure(call, "packing", "16 rows of about 400 steps, training", form)
+
+
+@pytest.mark.parametrize("size", ["base", "10x steps", "10x batch"])
+@pytest.mark.parametrize("mode", ["inference", "training"])
+def test_scaling(measure, mode, size):
+    steps, batch = 100 * (10 if "steps" in size else 1), 16 * (10 if "batch" in size else 1)
+    work = contenders.workload(Shape(size, steps, batch, 128, 128), ours=True)
+    measure(work.infer if mode == "inference" else work.train, "scaling", mode, size)
+
+
+def test_matrix_rate(measure):
+    a, b = torch.randn(2, 2048, 2048)
+    measure(partial(torch.mm, a, b), "machine", "torch.mm", "stock", flops=2 * 2048**3)
