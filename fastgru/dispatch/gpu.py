@@ -110,11 +110,11 @@ def _choose(call: Call, requested: str, forced: str | None) -> Route:
 
     found = table.find(call.device)
     precision = table.precision_of(call.dtype, call.tf32)
-    trusted = found.passed.get(precision, _SELF_CONTAINED) if found else _SELF_CONTAINED
+    passed = found.passed.get(precision, {}) if found else {}
     usable = [
         kernel
         for kernel in ("cluster", "resident", "grid", "stepped")
-        if kernel in trusted
+        if passed.get(kernel, kernel in _SELF_CONTAINED)
         and requested in ("auto", BACKEND_OF[kernel])
         and problem(call, kernel) is None
     ]
@@ -154,8 +154,7 @@ def _expected_win(call: Call, kernel: str) -> str | None:
         return None  # without tensor cores the products decide, and cuDNN's are tuned
     if call.batch * call.input_size * call.hidden > 2**24:
         return None  # likewise once a step's share of the projection outlasts a launch
-    cudnn_persists = not call.ragged and call.hidden <= (128 if call.training else 192)
-    if kernel == "resident" and not cudnn_persists:
+    if kernel == "resident" and not table.cudnn_persists(call):
         return "it takes one launch where cuDNN takes some for each step"
     small_step = call.hidden <= 512 and call.batch * call.hidden <= 2**15
     if kernel == "stepped" and call.hidden > 192 and call.directions == 2 and small_step:

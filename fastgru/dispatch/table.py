@@ -19,6 +19,8 @@ FORMAT = 1  # raise it when a kernel changes enough to outdate measurements
 SHIPPED = Path(__file__).parent / "tables"
 CUDNN = "cudnn"
 
+Passed = dict[str, dict[str, bool]]  # by precision, whether each checked kernel passed
+
 
 class Entry(NamedTuple):
     """Seconds a call for cuDNN and each kernel, on one shape."""
@@ -46,13 +48,18 @@ class Entry(NamedTuple):
 
 class Table(NamedTuple):
     path: Path
-    passed: dict[str, list[str]]  # the kernels that passed every check, by precision
+    passed: Passed
     entries: list[Entry]
 
     def nearest(self, call: Call) -> Entry | None:
-        kind = (precision_of(call.dtype, call.tf32), call.training)
-        alike = (entry for entry in self.entries if (entry.precision, entry.training) == kind)
+        kind = (precision_of(call.dtype, call.tf32), call.training, cudnn_persists(call))
+        alike = (e for e in self.entries if (e.precision, e.training, cudnn_persists(e)) == kind)
         return min(alike, key=lambda entry: entry.distance(call), default=None)
+
+
+def cudnn_persists(call: Call | Entry) -> bool:
+    """Whether cuDNN walks all steps in one launch, which makes it several times faster."""
+    return not call.ragged and call.hidden <= (128 if call.training else 192)
 
 
 def precision_of(dtype: torch.dtype, tf32: bool) -> str:
@@ -95,9 +102,7 @@ def user_directory() -> Path:
     return platformdirs.user_cache_path("fastgru") / "tables"
 
 
-def write(
-    path: Path, device: torch.device, passed: dict[str, list[str]], entries: Iterable[Entry]
-) -> None:
+def write(path: Path, device: torch.device, passed: Passed, entries: Iterable[Entry]) -> None:
     rows = [entry._asdict() for entry in entries]
     write_json(path, {"identity": identity(device), "passed": passed, "entries": rows})
 
@@ -137,7 +142,7 @@ def _parse(path: Path, content: dict[str, Any]) -> Table:
         sizes = (entry.steps, entry.batch, entry.input_size, entry.hidden, entry.directions)
         if not all(0 < number < math.inf for number in (*sizes, *entry.seconds.values())):
             raise ValueError(f"impossible entry {entry}")
-    passed = {precision: list(kernels) for precision, kernels in content["passed"].items()}
+    passed = {precision: dict(kernels) for precision, kernels in content["passed"].items()}
     return Table(path, passed, entries)
 
 

@@ -88,8 +88,11 @@ def check_primitives(device: str) -> Iterator[Record]:
 
 def _repeatable(ours: Workload, repeats: int) -> Record:
     first = ours.train()
-    same = (all(map(torch.equal, ours.train(), first)) for _ in range(repeats))
-    return {"passed": all(same)}
+    differing = first[0].new_zeros((), dtype=torch.int64)  # read once: waiting is slow
+    for _ in range(repeats):
+        for again, result in zip(ours.train(), first, strict=True):
+            differing += (again != result).sum()
+    return {"passed": int(differing) == 0, "differing": int(differing)}
 
 
 def _never_waits(ours: Workload) -> Record:

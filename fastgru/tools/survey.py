@@ -82,11 +82,12 @@ class Survey:
         self.run(tasks, together=True)
 
     def time(self, precision: str, cases: Sequence[Case], seconds: float) -> None:
-        """Check each kernel that has passed so far on these very shapes, then time it."""
+        """Check on these very shapes, then time, each kernel that got to the end of its checks."""
+        kernels = [name for name, each in self._checks(precision).items() if not each["failure"]]
         shares = 1 if self.rehearsal else 3
         size = math.ceil(len(cases) / shares)
         tasks = []
-        for kernel in self._sound(precision):
+        for kernel in kernels:
             for share in range(shares):
                 some = cases[share * size : (share + 1) * size]
                 task = kernel_task("shapes", gpu_timing.check_shapes, precision, kernel, cases=some)
@@ -96,19 +97,24 @@ class Survey:
             kernel_task(
                 "time", gpu_timing.time_kernel, precision, kernel, cases=cases, seconds=seconds
             )
-            for kernel in self.passed(precision)
+            for kernel in kernels
         )
 
-    def passed(self, precision: str) -> list[str]:
-        """The kernels that passed their checks, and gave no wrong result or crash afterwards."""
+    def passed(self, precision: str) -> dict[str, bool]:
+        """For each kernel checked: it passed, and gave no wrong result or crash afterwards."""
         spoiled = [
             name.split("/")[1:3]
             for name, result in self.results.items()
-            if verdict(result) == "failed"
             # A process that dies before its first record may not have reached the kernel.
+            if verdict(result) == "failed"
             or (result["records"] and (result["failure"] or "").startswith("exit status"))
         ]
-        return [kernel for kernel in self._sound(precision) if [precision, kernel] not in spoiled]
+        if verdict(self.results.get("primitives")) != "passed":
+            spoiled.append([precision, "cluster"])
+        return {
+            kernel: verdict(result) == "passed" and [precision, kernel] not in spoiled
+            for kernel, result in self._checks(precision).items()
+        }
 
     def write_table(self, path: Path, earlier: table.Table | None = None) -> None:
         """Precisions that were not checked here keep what the `earlier` table says of them."""
@@ -120,20 +126,15 @@ class Survey:
             entries += self._entries(precision)
         table.write(path, self.device, passed, entries)
 
-    def _sound(self, precision: str) -> list[str]:
-        def has_passed(name: str) -> bool:
-            return verdict(self.results.get(name)) == "passed"
-
-        return [
-            kernel
-            for kernel in gpu.KERNELS
-            if has_passed(f"check/{precision}/{kernel}")
-            and (kernel != "cluster" or has_passed("primitives"))
-        ]
+    def _checks(self, precision: str) -> dict[str, Record]:
+        found = {kernel: self.results.get(f"check/{precision}/{kernel}") for kernel in gpu.KERNELS}
+        return {
+            kernel: each for kernel, each in found.items() if each and verdict(each) != "skipped"
+        }
 
     def _entries(self, precision: str) -> list[table.Entry]:
         times: dict[tuple[Case, bool], dict[str, float]] = {}
-        for kernel in self.passed(precision):
+        for kernel in (name for name, passed in self.passed(precision).items() if passed):
             records = self.results.get(f"time/{precision}/{kernel}", {}).get("records", [])
             for record in (record for record in records if "training" in record):
                 for mode in ("inference", "training"):

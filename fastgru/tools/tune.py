@@ -53,7 +53,8 @@ def run(args: argparse.Namespace) -> int:
     cases = shape_grid(args.steps, args.batch, args.hidden, ("dense", "packed"))
     for precision in args.precision:
         survey.time(precision, cases, seconds=0.1)
-        print(f"{precision}: passed on this card: {', '.join(survey.passed(precision)) or 'none'}")
+        passed = [kernel for kernel, sound in survey.passed(precision).items() if sound]
+        print(f"{precision}: passed on this card: {', '.join(passed) or 'none'}")
     path = table.user_directory() / table.file_name(device)
     survey.write_table(path, table.find(device))
     gpu.reload_tables()

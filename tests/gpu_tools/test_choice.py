@@ -31,7 +31,7 @@ def chosen(requested="auto", **changes):
 def store(directory, passed, **seconds):
     entry = table.Entry("float16", True, False, 100, 16, 64, 64, 1, seconds)
     path = directory / table.file_name(DEVICE)
-    table.write(path, DEVICE, {"float16": passed}, [entry])
+    table.write(path, DEVICE, {"float16": {name: name in passed for name in gpu.KERNELS}}, [entry])
     gpu.reload_tables()
     return path
 
@@ -65,6 +65,12 @@ def test_auto_follows_the_table_and_says_so(tables):
     assert str(path) in gpu.choose(CALL, "auto").reason
     assert chosen(training=False) == chosen(dtype=torch.bfloat16) == "torch"
     assert chosen(steps=1, batch=1) == "torch"  # too far from what was measured
+
+
+def test_a_measurement_does_not_carry_across_cudnns_change_of_algorithm(tables):
+    store(tables, ["grid"], cudnn=2, grid=1)
+    assert chosen(hidden=128) == "grid"
+    assert chosen(hidden=129) == "torch"
 
 
 def test_cudnn_wins_ties_unless_it_is_no_option(tables):

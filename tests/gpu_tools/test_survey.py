@@ -58,13 +58,13 @@ def test_only_kernels_that_passed_everything_enter_the_table(tables):
         "time/float16/stepped": result(timed(case, 8, 6)),
         "time/float16/grid": result(timed(case, 4, 1)),
     }
-    earlier = table.Table(tables, {"bfloat16": ["grid"], "tf32": ["grid"]}, [])
+    earlier = table.Table(tables, {"bfloat16": {"grid": True}, "tf32": {"grid": True}}, [])
     Survey(CPU, 1, results).write_table(tables / table.file_name(CPU), earlier)
     found = table.find(CPU)
     assert found.passed == {
-        "bfloat16": ["grid"],
-        "float16": ["resident", "stepped"],
-        "tf32": ["stepped"],
+        "bfloat16": {"grid": True},
+        "float16": {"resident": True, "stepped": True, "grid": False, "cluster": False},
+        "tf32": {"resident": False, "stepped": True, "grid": False},
     }
     assert [entry.seconds for entry in found.entries] == [
         {"cudnn": 4, "resident": 2, "stepped": 3}

@@ -38,6 +38,9 @@ from fastgru.backends.triton.step import (
     store_step,
 )
 
+# Up to this size, a turn's loads overlap its wait. A larger tile has no registers to spare.
+PREFETCHED_TILE = tl.constexpr(512)
+
 
 @triton.jit
 def stepped_forward(
@@ -84,7 +87,8 @@ def stepped_forward(
     step = first
     while step < last:
         place = locate(step, tile, timeline)
-        projected = load_projected(gates, place, units, HIDDEN, SLOTS)
+        if ROWS * UNITS <= PREFETCHED_TILE:
+            projected = load_projected(gates, place, units, HIDDEN, SLOTS)
         if step > first:
             wait(counters, step - first)
         source = tl.where(step == 0, h0, exchange + (step % 2) * half) + row_starts
@@ -99,6 +103,8 @@ def stepped_forward(
             _join(sums[1], SPLIT) + biases[1],
             _join(sums[2], SPLIT) + biases[2],
         )
+        if ROWS * UNITS > PREFETCHED_TILE:
+            projected = load_projected(gates, place, units, HIDDEN, SLOTS)
         before = tl.where(place[3], 0.0, state)
         opened, after = open_gates(projected, hidden, before)
         state = tl.where(place[1], after, before)
@@ -155,7 +161,8 @@ def stepped_backward(
     while turn < last:
         place = locate(steps - 1 - turn, tile, timeline)
         later = locate(steps - turn, tile, timeline)
-        loaded = load_saved(saved, grad_output, place, units, HIDDEN)
+        if ROWS * UNITS <= PREFETCHED_TILE:
+            loaded = load_saved(saved, grad_output, place, units, HIDDEN)
         if turn > first:
             wait(counters, turn - first)
         source = gate_grads + later[0] * (4 * HIDDEN) + HIDDEN
@@ -169,6 +176,8 @@ def stepped_backward(
             )
             sums = dot_each_gate(operands, weights, sums, TF32)
         grad_state = earlier_gradient(bypass, _join(sums[0] + sums[1] + sums[2], SPLIT), later)
+        if ROWS * UNITS > PREFETCHED_TILE:
+            loaded = load_saved(saved, grad_output, place, units, HIDDEN)
         bypass = store_gate_gradients(gate_grads, loaded, grad_state, place, units, HIDDEN)[1]
         if turn + 1 < last:
             arrive(counters)
