@@ -62,6 +62,22 @@ FASTGRU_INLINE Inputs fetch(const BackwardWalk& walk, const Place& place, unsign
   return inputs;
 }
 
+// What a step can work out before its gradient arrives.
+struct Slopes {
+  Step step;
+  Gates<Pair> gates;  // their gradients, for a gradient of one
+  Pair state;         // the previous state's, by the direct path
+  bool flows;
+};
+
+FASTGRU_INLINE Slopes slopes_of(const Inputs& inputs) {
+  const Gates<Pair> gates = {unpack(inputs.saved[0]), unpack(inputs.saved[1]),
+                             unpack(inputs.saved[2]), unpack(inputs.saved[3])};
+  const bool flows = inputs.step.live && !inputs.reset;
+  return {inputs.step, gate_gradients(gates, unpack(inputs.saved[4]), Pair{1.0f, 1.0f}),
+          keep_if(flows, gates.z), flows};
+}
+
 // A lane's fragment of the transposed weights: units `unit` and `unit + 1` of the state, against
 // the block's gate gradients from number `first` on.
 FASTGRU_INLINE Words<4> transposed(const Element* w_hh, unsigned rank, unsigned unit,
@@ -92,18 +108,19 @@ FASTGRU_INLINE void walk_backward(const BackwardWalk& walk) {
         (part * kWarpSlices + slice) * kSliceElements + 2 * lane_in_group() * kPerWord);
   });
 
+  // Waiting for one load waits for all, so each step's are used up before the next ones start.
+  Inputs next = fetch(walk, place, 0);
+  Slopes now = slopes_of(next);
   Pair grad_state =
-      unpack(place.load(place.at(walk.grad_h_n, layout), walk.grad_h_n && place.in_batch));
-  Inputs now = fetch(walk, place, 0), next = fetch(walk, place, 1);
+      unpack(place.load(place.at(walk.grad_h_n, layout), walk.grad_h_n && place.in_batch)) +
+      unpack(next.grad_output);
+  next = fetch(walk, place, 1);
 
 #pragma unroll 1
   for (unsigned index = 0; index < place.steps; ++index) {
-    const Gates<Pair> gates = {unpack(now.saved[0]), unpack(now.saved[1]), unpack(now.saved[2]),
-                               unpack(now.saved[3])};
-    const Pair grad = keep_if(now.step.live, grad_state + unpack(now.grad_output));
-    // A dead step's inputs are all zero, and so are these.
-    const Gates<Pair> grads = gate_gradients(gates, unpack(now.saved[4]), grad);
-    const Pair slots[kGradientSlots] = {grads.n, grads.r, grads.z, grads.hidden_n};
+    const Pair grad = keep_if(now.step.live, grad_state);
+    const Pair slots[kGradientSlots] = {grad * now.gates.n, grad * now.gates.r, grad * now.gates.z,
+                                        grad * now.gates.hidden_n};
 
     Operand<3 * kUnits>& operand = shared.gradients[index % kBuffers];
 #pragma unroll
@@ -126,9 +143,10 @@ FASTGRU_INLINE void walk_backward(const BackwardWalk& walk) {
         place.store(row + slot * kHidden, slots[slot]);
       }
     }
-    const bool flows = now.step.live && !now.reset;
-    const Pair direct = now.step.live ? keep_if(flows, grad * gates.z) : grad_state;
-    now = next;
+    const bool flows = now.flows;
+    const Pair direct =
+        (now.step.live ? keep_if(flows, grad * now.state) : grad_state) + unpack(next.grad_output);
+    now = slopes_of(next);
     next = fetch(walk, place, index + 2);
 
     grad_state = direct + keep_if(flows, total(shared.addends.receive(index), place));

@@ -149,25 +149,17 @@ FASTGRU_INLINE void store_to_peer(void* local, const Words<4>& words, Barrier* b
       : "memory");
 }
 
-// A full acquire at cluster scope empties the L1 cache. CUDA 12.8 can limit it to shared memory.
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-#define FASTGRU_WAIT_ORDER "relaxed"
-#define FASTGRU_WAIT_FENCE "fence.acquire.sync_restrict::shared::cluster.cluster;"
-#else
-#define FASTGRU_WAIT_ORDER "acquire"
-#define FASTGRU_WAIT_FENCE ""
-#endif
-
 // Waits for the phase of that parity to end. A wait that runs out fails the launch; it counts
 // tries, not time, which also passes while another process has the card.
+// It acquires at the block's scope, as CUTLASS does for peers' stores. A fence at the cluster's
+// would only add a wait for the thread's global loads, which are meant to stay under way.
 FASTGRU_INLINE void wait_phase(Barrier* barrier, unsigned parity) {
 #pragma unroll 1
   for (unsigned tries = 0;; ++tries) {
     unsigned ended;
     asm volatile(
         "{\n\t.reg .pred ended;\n\t"
-        "mbarrier.try_wait.parity." FASTGRU_WAIT_ORDER
-        ".cluster.shared::cta.b64 ended, [%1], %2;\n\t"
+        "mbarrier.try_wait.parity.shared::cta.b64 ended, [%1], %2;\n\t"
         "selp.u32 %0, 1, 0, ended;\n\t}"
         : "=r"(ended)
         : "r"(shared_address(barrier)), "r"(parity)
@@ -175,7 +167,6 @@ FASTGRU_INLINE void wait_phase(Barrier* barrier, unsigned parity) {
     if (ended) break;
     if (tries == 1u << 26) __trap();
   }
-  asm volatile(FASTGRU_WAIT_FENCE ::: "memory");
 }
 
 }  // namespace fastgru

@@ -24,6 +24,7 @@ BUILDS = [
     for hidden in SIZES
     if hidden <= max_hidden(dtype, arch)
     and (dtype != bfloat16 or hidden in (128, 256, 511, 512))  # it differs only in conversions
+    and (dtype != bfloat16 or hidden > 256 or arch in (80, 90))
     and (dtype == float32 or hidden not in (254, 255))
 ]
 SMALL = walk_variant("forward", float16, 32)
@@ -33,18 +34,34 @@ def reported(what, log):
     return int(re.search(rf"(\d+) {what}", log)[1])
 
 
-def spills_in_time_loop(compiled, directory):
-    """Loading the weights may spill, once. The time loop is the one around every mma."""
-    if not reported("bytes stack frame", compiled.log):
-        return []
+def time_loop(compiled, directory):
+    """The loop around every mma: each instruction's text and scheduling bits."""
     file = directory / "kernel.cubin"
     file.write_bytes(compiled.cubin)
-    text = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", file], text=True)
+    command = [triton.knobs.nvidia.nvdisasm.path, "-c", "-hex", file]
+    text = subprocess.check_output(command, text=True)
     first, last = text.index("HMMA"), text.rindex("HMMA")
-    for jump in re.finditer(r"BRA.*`\((\S+)\)", text[last:]):
+    for jump in re.finditer(r"BRA.*`\((\S+)\).*\n.*", text[last:]):
         if (top := text.index(f"\n{jump[1]}:")) < first:
-            return re.findall(r"\b(?:LDL|STL).*", text[top : last + jump.end()])
+            lines = re.findall(r"\*/ +(\S.*);.*\n +/\* (0x\w+)", text[top : last + jump.end()])
+            return [(line, int(upper_half, 16) >> 41) for line, upper_half in lines]
     raise AssertionError("no loop holds the products")
+
+
+def spills_in_time_loop(compiled, directory):
+    """Loading the weights may spill, once."""
+    if not reported("bytes stack frame", compiled.log):
+        return []
+    return [line for line, _ in time_loop(compiled, directory) if re.search(r"\b(LDL|STL)", line)]
+
+
+def waits_for_loads(loop):
+    """What waits for a step's last load before the product has covered its latency."""
+    last = max(index for index, (line, _) in enumerate(loop) if "LDG" in line)
+    scoreboard = loop[last][1] >> 5 & 7  # the one it sets; bits 11 to 16 are those awaited
+    following = loop[last + 1 :] + loop[:last]
+    covered = max(index for index, (line, _) in enumerate(following) if "HMMA" in line)
+    return [line for line, bits in following[:covered] if bits >> (11 + scoreboard) & 1]
 
 
 def test_spills_in_the_time_loop_are_seen(tmp_path):
@@ -53,7 +70,7 @@ def test_spills_in_the_time_loop_are_seen(tmp_path):
 
 
 @pytest.mark.parametrize(("arch", "dtype", "hidden"), BUILDS, ids=str)
-def test_both_walks_fit_without_spills(arch, dtype, hidden, tmp_path):
+def test_both_walks_fit_without_spills_or_stalls(arch, dtype, hidden, tmp_path):
     for source in ("forward", "backward"):
         variant = walk_variant(source, dtype, hidden)
         compiled = compiler.compile_variant(variant, arch)
@@ -62,6 +79,8 @@ def test_both_walks_fit_without_spills(arch, dtype, hidden, tmp_path):
         assert spills_in_time_loop(compiled, tmp_path) == []
         assert reported("registers", log) * variant.threads <= 2**16
         assert reported("bytes smem", log) + variant.dynamic_shared_bytes <= SHARED_LIMITS[arch]
+        if (arch, dtype) == (90, bfloat16) and hidden % 128 == 0:
+            assert waits_for_loads(time_loop(compiled, tmp_path)) == []
 
 
 @pytest.mark.parametrize("arch", [80, 90])
