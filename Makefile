@@ -18,7 +18,7 @@ test: lint
 # A wheel built from the source archive, tested away from the source tree.
 test-package: $(VENV)/tools
 	rm -rf build/package
-	$(BIN)/python -m build --outdir build/package > /dev/null
+	$(BIN)/python -m build --quiet --outdir build/package
 	$(BIN)/pip install -q --no-deps --target build/package/site build/package/*.whl
 	cd build/package/site && PYTHONPATH=. $(BIN)/python $(CURDIR)/tests/installed.py
 

@@ -4,7 +4,7 @@ project(fastgru LANGUAGES NONE)
 option(FASTGRU_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 # NVRTC compiles these on the user's machine. An editable install reads them where they are.
-if(NOT SKBUILD_STATE STREQUAL "editable")
+if(NOT FASTGRU_EDITABLE)
   install(DIRECTORY cuda DESTINATION fastgru/csrc)
   install(FILES gates.h DESTINATION fastgru/csrc)
 endif()

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import fastgru
 from fastgru.backends import cpu
-from tests.oracle import Case, device_of, double, gradients, gru_results, restride, stock_loss
+from tests.oracle import Case, double, gradients, gru_results, restride, stock_loss
 
 DRAWS = int(os.environ.get("FASTGRU_DRAWS", "300"))
 SHARE = {"cpu": 1, "torch": 5, "triton": 40}
@@ -30,8 +30,7 @@ def drawing(backend, share=1):
 
 
 def dtypes(backend):
-    interpreted = backend == "triton" and device_of(backend) == "cpu"
-    low = [torch.float16] if interpreted else [torch.float16, torch.bfloat16]
+    low = [torch.float16, torch.bfloat16]
     return st.sampled_from([torch.float32] * 3 + low * (backend != "torch"))
 
 

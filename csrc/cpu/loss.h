@@ -40,8 +40,8 @@ FASTGRU_INLINE float reduce(const Line& line, float start, float padding, Add ad
   Floats totals[4] = {splat(start), splat(start), splat(start), splat(start)};
   Index i = 0;
   for (; i + 4 * kLanes <= size; i += 4 * kLanes)
-    UNROLLED_FOR (int part = 0; part < 4; ++part) totals[part] =
-        add(totals[part], load(line, i + part * kLanes, kLanes));
+    UNROLLED_FOR (int part = 0; part < 4; ++part)
+      totals[part] = add(totals[part], load(line, i + part * kLanes, kLanes));
   for (; i < size; i += kLanes)
     totals[0] = add(totals[0], first_lanes(size - i) ? load(line, i, size - i) : splat(padding));
   return fold(combine(combine(totals[0], totals[1]), combine(totals[2], totals[3])), combine);

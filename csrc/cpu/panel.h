@@ -24,8 +24,8 @@ inline void pack_strip(const Matrix& source, Index first_row, Index depth, Index
     Floats block[kLanes];
     UNROLLED_FOR (int i = 0; i < kLanes; ++i) block[i] = i < width ? load_column(i) : Floats{};
     transpose(block);
-    UNROLLED_FOR (int i = 0; i < kLanes; ++i) if (i < count)
-        store(target + (k + i) * pitch, block[i]);
+    UNROLLED_FOR (int i = 0; i < kLanes; ++i)
+      if (i < count) store(target + (k + i) * pitch, block[i]);
   };
   if (columns.first.plain() && !columns.rows.offsets) {
     const float* corner = columns.row(first_column).floats() + first_row;
@@ -55,7 +55,7 @@ void pack_panels(const Matrix& source, Index first_row, Index depth, Index first
       const float* row = source.row(first_row + k).floats() + first_column;
       for (Index column = 0; column < done; column += pitch)
         UNROLLED_FOR (int v = 0; v < pitch; v += kLanes)
-            store(target + column * depth + k * pitch + v, load(row + column + v));
+          store(target + column * depth + k * pitch + v, load(row + column + v));
     }
   }
   for (; done < width; done += kLanes)
@@ -86,8 +86,8 @@ FASTGRU_INLINE void multiply_tile(const PanelProduct& p, Index first) {
   const float* a[rows];
   UNROLLED_FOR (int i = 0; i < rows; ++i) a[i] = p.rows[first + i];
   if (p.bias)
-    UNROLLED_FOR (int i = 0; i < rows; ++i) UNROLLED_FOR (int v = 0; v < vectors; ++v) sums[0][i][v] =
-        load(p.bias + v * kLanes);
+    UNROLLED_FOR (int i = 0; i < rows; ++i)
+      UNROLLED_FOR (int v = 0; v < vectors; ++v) sums[0][i][v] = load(p.bias + v * kLanes);
 
   const float* line = p.panel;
   const Index row_step = p.row_step;

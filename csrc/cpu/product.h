@@ -34,7 +34,8 @@ inline void add_row_sums(const float* packed, Index count, Index depth, float* s
     const float* lines = packed + i * depth;
     Index k = 0;
     for (; k + 4 <= depth; k += 4)
-      UNROLLED_FOR (int part = 0; part < 4; ++part) parts[part] += load(lines + (k + part) * kLanes);
+      UNROLLED_FOR (int part = 0; part < 4; ++part)
+        parts[part] += load(lines + (k + part) * kLanes);
     for (; k < depth; ++k) parts[0] += load(lines + k * kLanes);
     const Floats sum = (parts[0] + parts[1]) + (parts[2] + parts[3]);
     store(sums + i, first ? sum : sum + load(sums + i, count - i), count - i);

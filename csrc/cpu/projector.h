@@ -107,12 +107,13 @@ class Projector {
       for (; k + kLanes <= depth; k += kLanes) advance(k, kLanes);
       if (k < depth) advance(k, depth - k);
       const Floats totals = sum_each(sums);
-      UNROLLED_FOR (int i = 0; i < rows; ++i) __builtin_memcpy(
-          results[i] + unit, reinterpret_cast<const float*>(&totals) + i * together,
-          sizeof(float) * together);
+      UNROLLED_FOR (int i = 0; i < rows; ++i)
+        __builtin_memcpy(results[i] + unit, reinterpret_cast<const float*>(&totals) + i * together,
+                         sizeof(float) * together);
     }
     const Floats start = bias(first, width);
-    UNROLLED_FOR (int i = 0; i < rows; ++i) store(out + i * units_.size(), start + load(results[i]));
+    UNROLLED_FOR (int i = 0; i < rows; ++i)
+      store(out + i * units_.size(), start + load(results[i]));
   }
 
   void multiply_in_place(Index panel, const float* const* rows, Index count,

@@ -183,9 +183,9 @@ FASTGRU_INLINE void transpose(Floats (&rows)[kLanes]) {
 // Lane i of the result is the sum of the lanes of rows[i], which it overwrites.
 template <int width = 1>
 FASTGRU_INLINE Floats sum_each(Floats (&rows)[kLanes]) {
-  UNROLLED_FOR (int i = 0; i < kLanes; i += 2 * width) rows[i] =
-      interleave<width, false>(rows[i], rows[i + width]) +
-      interleave<width, true>(rows[i], rows[i + width]);
+  UNROLLED_FOR (int i = 0; i < kLanes; i += 2 * width)
+    rows[i] = interleave<width, false>(rows[i], rows[i + width]) +
+              interleave<width, true>(rows[i], rows[i + width]);
   if constexpr (2 * width < kLanes) return sum_each<2 * width>(rows);
   return rows[0];
 }

@@ -60,10 +60,7 @@ def _refusal(x: Tensor, tensors: Sequence[Tensor | None], requested: str) -> str
     if x.is_cpu:
         if requested == "auto" or requested == "cpu":
             return cpu.problem
-        if os.environ.get("TRITON_INTERPRET") != "1":
-            return "the tensors are on the CPU"
-        misread = requested == "triton" and x.dtype is torch.bfloat16
-        return "Triton's interpreter computes bfloat16 wrongly" if misread else None
+        return None if os.environ.get("TRITON_INTERPRET") == "1" else "the tensors are on the CPU"
     if requested == "cpu" or not x.is_cuda:
         return f"the tensors are on {x.device}"
     return None

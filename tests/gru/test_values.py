@@ -43,9 +43,7 @@ def test_float32(backend, name):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("lengths", [None, [2, 6, 1, 4]])
-def test_low_precision_is_no_worse_than_twice_stock(backend, device, dtype, lengths):
-    if (backend, device, dtype) == ("triton", "cpu", torch.bfloat16):
-        pytest.skip("Triton's interpreter has no bfloat16")
+def test_low_precision_is_no_worse_than_twice_stock(backend, dtype, lengths):
     check_gru(Case(6, 4, 24, 40, 2, True, lengths=lengths, dtype=dtype), backend)
 
 

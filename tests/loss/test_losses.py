@@ -114,9 +114,7 @@ def test_a_live_target_out_of_range_raises(device, bad):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_low_precision_is_summed_in_float32(backend, device, dtype):
-    if (backend, device, dtype) == ("triton", "cpu", torch.bfloat16):
-        pytest.skip("Triton's interpreter has no bfloat16")
+def test_low_precision_is_summed_in_float32(device, dtype):
     logits, target = torch.randn(4, 3001), torch.arange(4)
     logits[target, target] = 15  # so sure that the probability would round to 1
     logits = logits.to(device, dtype).requires_grad_()
