@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastgru import caches
 from fastgru.seam import Call
 
 FORMAT = 1  # raise it when a kernel changes enough to outdate measurements
@@ -93,13 +94,7 @@ def file_name(device: torch.device) -> str:
 
 
 def user_directory() -> Path:
-    if chosen := os.environ.get("FASTGRU_TABLES"):
-        return Path(chosen)
-    try:
-        import platformdirs
-    except ImportError:  # a bare checkout, as the GPU report runs from
-        return Path.home() / ".cache" / "fastgru" / "tables"
-    return platformdirs.user_cache_path("fastgru") / "tables"
+    return caches.directory("tables", "FASTGRU_TABLES")
 
 
 def write(path: Path, device: torch.device, passed: Passed, entries: Iterable[Entry]) -> None:

@@ -3,12 +3,12 @@
 import contextlib
 import functools
 import hashlib
-import os
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fastgru import caches
 from fastgru.backends.cuda.variants import KernelError, Variant
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -47,13 +47,7 @@ def cubin(variant: Variant, arch: int) -> bytes:
 
 
 def cache_directory() -> Path:
-    if chosen := os.environ.get("FASTGRU_KERNEL_CACHE"):
-        return Path(chosen)
-    try:
-        import platformdirs
-    except ImportError:  # a bare checkout
-        return Path(os.path.expanduser("~/.cache/fastgru/kernels"))
-    return platformdirs.user_cache_path("fastgru") / "kernels"
+    return caches.directory("kernels", "FASTGRU_KERNEL_CACHE")
 
 
 def compile_variant(variant: Variant, arch: int) -> Compiled:

@@ -1,0 +1,15 @@
+"""Where the package keeps what it measures or compiles."""
+
+import os
+from pathlib import Path
+
+
+def directory(name: str, variable: str) -> Path:
+    """The one that the environment `variable` names, else `name` in the user's cache."""
+    if chosen := os.environ.get(variable):
+        return Path(chosen)
+    try:
+        import platformdirs
+    except ImportError:  # a bare checkout; `Path.home` would raise for a user without a home
+        return Path(os.path.expanduser("~/.cache/fastgru"), name)
+    return platformdirs.user_cache_path("fastgru") / name
