@@ -1,11 +1,14 @@
 """How many launches a call makes, and how many binaries they need, on an H100's geometry."""
 
+import gc
 import math
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 
-from fastgru.backends.triton import launch, products, recurrence, tiles
+from fastgru.backends.triton import launch, loss, products, recurrence, tiles
 from tests.triton_backend.compiling import CARDS, run_layer, run_loss
 
 
@@ -66,3 +69,24 @@ def test_only_floating_point_pointers_decide_alignment():
     assert dtypes == [torch.float32, torch.int64, torch.bool]
     assert aligned
     assert not launch.inspect_pointers([floats[1:]])[2]
+
+
+def test_a_launched_binary_outlives_its_cache_entry(monkeypatch):
+    made = []
+
+    def compile_binary(*_):
+        binary = mock.MagicMock()
+        made.append(weakref.ref(binary))
+        return binary
+
+    monkeypatch.setattr(launch, "triton", mock.Mock())
+    monkeypatch.setattr(launch, "_loaded", [])
+    monkeypatch.setattr(launch.Kernel, "compile", compile_binary)
+    kernel = loss._kernel.__wrapped__("row_losses", 16, 1, True, False)
+    floats = torch.zeros(8)
+    for index, pointer in ((0, floats), (0, floats[4:]), (0, floats[1:]), (1, floats)):
+        kernel._enqueue(index, (1, 1, 1), [pointer], [], [()])
+    assert len(made) == 3  # one for each card and alignment
+    del kernel
+    gc.collect()
+    assert all(binary() is not None for binary in made)

@@ -31,6 +31,9 @@ _POINTER_TYPES = {
 }
 _SCALAR_TYPES = {"int32": "i32", "int64": "i64", "fp32": "fp32"}
 _interpreter_lock = threading.Lock()  # it patches triton.language while it runs
+# Triton unloads a binary that is collected, as one is when two threads race to fill a cache.
+# A queued launch or a captured graph may still need it.
+_loaded: list[CompiledKernel] = []
 
 
 def or_null(tensor: Tensor | None, dtype: torch.dtype) -> Pointer:
@@ -108,6 +111,7 @@ class Kernel:
         if binary is None:
             binary = self.compile(driver.get_current_target(), dtypes, aligned)
             binary[grid]  # loads it on this device, before another thread can find it half loaded
+            _loaded.append(binary)
             self._binaries[key] = binary
         run = binary.run
         stream = driver.get_current_stream(index)
