@@ -64,7 +64,8 @@ def main(arguments: list[str] | None = None) -> int:
     troubles = [name for name, each in results.items() if verdict(each) in ("failed", "unfinished")]
     for name in troubles[:3]:
         failed = [record for record in results[name]["records"] if record.get("passed") is False]
-        print(f"-- {name}: {str(failed[0] if failed else results[name]['log'])[-1200:]}")
+        detail = failed[0] if failed and not name.startswith("tests/") else results[name]["log"]
+        print(f"-- {name}: {str(detail)[-1200:]}")
     print(targets.render(assess()))
     print(f"did not pass: {', '.join(troubles) or 'nothing'}\nwrote {path} and {parts.table}")
     return 1 if troubles else 0

@@ -1,9 +1,12 @@
-"""The report's jobs beyond the GRU kernels' own: the losses, launch counts and the recipe."""
+"""The report's jobs beyond the GRU kernels' own: the losses, launches, the recipe and tests."""
 
 import contextlib
+import importlib.util
+import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -76,6 +79,21 @@ def time_recipe(device: str, epochs: int) -> Iterator[Record]:
     from benchmarks import recipe
 
     yield {"tokens_a_second": recipe.compare(device, epochs)}
+
+
+def run_tests(device: str, path: str, keywords: str) -> Iterator[Record]:
+    """The checkout's own tests, which find the GPU by themselves."""
+    if importlib.util.find_spec("pytest") is None:
+        yield {"skipped": "pytest is not installed"}
+        return
+    import pytest
+
+    os.chdir(Path(__file__).parents[2])
+    status = pytest.main([path, "-k", keywords, "-q", "--tb=short", "-p", "no:cacheprovider"])
+    if status == pytest.ExitCode.NO_TESTS_COLLECTED:
+        yield {"skipped": "no test here uses a GPU"}
+    else:
+        yield {"passed": status == pytest.ExitCode.OK, "status": int(status)}
 
 
 def count_launches(device: str, kernels: list[str]) -> Iterator[Record]:

@@ -13,7 +13,8 @@ from fastgru.tools.survey import Survey, Task, kernel_task, shape_grid
 
 PART_SECONDS = 450
 TIMED_PRECISIONS = ("tf32", "float16", "bfloat16")
-PARTS = ("check", "float16", "tf32", "extras", "bfloat16", "sanitize")  # most telling first
+# The most telling first.
+PARTS = ("check", "float16", "tf32", "extras", "tests", "bfloat16", "sanitize")
 
 _AUTO_SECONDS = 90  # of a precision's part, kept for timing `auto`
 _SANITIZED_CASES = (
@@ -38,7 +39,7 @@ class Parts:
         if part in TIMED_PRECISIONS:
             self._time(part)
         else:
-            {"check": self._check, "extras": self._extras, "sanitize": self._sanitize}[part]()
+            getattr(self, f"_{part}")()
         self.survey.write_table(self.table)
 
     def _check(self) -> None:
@@ -75,6 +76,23 @@ class Parts:
             Task("launches", jobs.count_launches, {"kernels": self.kernels}),
         ]
         self.survey.run(map(self._with_table, tasks))
+
+    def _tests(self) -> None:
+        """A process for each file, as compiling takes most of the time."""
+        root = Path(__file__).parents[2]
+        shared = [*root.glob("tests/gru/test_*.py"), *root.glob("tests/loss/test_*.py")]
+        on_gpu = "triton or torch or cuda"  # the others need the CPU extension, and no card
+        chosen = {path.relative_to(root).as_posix(): on_gpu for path in sorted(shared)}
+        chosen["tests/translator/test_textbook.py"] = "cuda or fresh_dropout"
+        if self.small:
+            chosen = {"tests/translator/test_textbook.py": "fresh_dropout"}
+        tasks = [
+            Task(path, jobs.run_tests, {"path": path, "keywords": keywords})
+            for path, keywords in chosen.items()
+        ]
+        usual, self.survey.limit = self.survey.limit, PART_SECONDS
+        self.survey.run(tasks, together=True)
+        self.survey.limit = usual
 
     def _sanitize(self) -> None:
         name = "compute-sanitizer"

@@ -40,6 +40,7 @@ def assess(results: Results, precisions: list[str], cases: list[Case]) -> list[R
     rows.append(_row("the recipe over the stock loop", min(gains, default=None), 10))
     for title, stages in (
         ("accuracy, identical bits, no waiting, graphs", ("primitives", "check", "shapes", "loss")),
+        ("the test suite", ("tests",)),
         ("compute-sanitizer", ("memcheck", "racecheck", "synccheck")),
     ):
         found = [verdict(each) for name, each in results.items() if name.split("/")[0] in stages]

@@ -68,8 +68,8 @@ def check_kernel(
         yield attempt({"check": "repeatable", "repeats": repeats}, _repeatable, ours, repeats)
         if place.type == "cuda":
             yield attempt({"check": "never waits"}, _never_waits, ours)
-            if torch.cuda.device_count() > 1:
-                other = torch.device("cuda", (place.index + 1) % torch.cuda.device_count())
+            other = torch.device("cuda", (place.index + 1) % torch.cuda.device_count())
+            if other != place and not case.problem(kernel, precision, other):
                 yield attempt({"check": "another card"}, accuracy, case, precision, other)
             yield attempt({"check": "CUDA graph"}, _replays, ours.variant(ours=True))
 
@@ -106,13 +106,14 @@ def _never_waits(ours: Workload) -> Record:
 
 def _replays(ours: Workload) -> Record:
     """Capture on a side stream, then replay twice on changed input."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        ours.train()
-    with torch.cuda.graph(graph, stream=stream):
-        replayed = ours.train()
-    ours.x.detach().mul_(0.5)
-    graph.replay()
-    graph.replay()
+    with torch.cuda.device(ours.x.device):  # streams and graphs belong to the current card
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            ours.train()
+        with torch.cuda.graph(graph, stream=stream):
+            replayed = ours.train()
+        ours.x.detach().mul_(0.5)
+        graph.replay()
+        graph.replay()
     return {"passed": all(map(torch.equal, replayed, ours.train()))}

@@ -3,13 +3,18 @@
 import argparse
 import json
 import os
+import sys
+from unittest import mock
 
 import pytest
 import torch
 
 from benchmarks.gpu_report import __main__ as report_command
+from benchmarks.gpu_report import jobs
+from benchmarks.gpu_report.parts import Parts
 from fastgru.dispatch import table
-from fastgru.tools import tune
+from fastgru.tools import gpu_checks, tune
+from fastgru.tools.survey import verdict
 
 pytest.importorskip("triton")
 
@@ -60,3 +65,37 @@ def test_tune_writes_a_table_that_auto_finds(tables):
 def test_tune_names_a_missing_gpu(capsys):
     assert run_tune("--device", "cuda:99") == 2
     assert "cuda:99" in capsys.readouterr().err
+
+
+def test_a_card_runs_the_test_suite_and_a_long_recipe(tmp_path):
+    survey = mock.Mock(rehearsal=False, device=torch.device("cpu"))
+    parts = Parts(survey, ["grid"], tmp_path)
+    parts.run("tests")
+    parts.run("extras")
+    tasks = {task.name: task for call in survey.run.call_args_list for task in call.args[0]}
+    files = ("gru/test_values", "loss/test_losses", "translator/test_textbook")
+    assert all(tasks[f"tests/{name}.py"].job is jobs.run_tests for name in files)
+    assert tasks["recipe"].arguments["epochs"] >= 100
+
+
+@pytest.mark.parametrize(
+    ("status", "expected"), [(0, "passed"), (1, "failed"), (5, "skipped"), (None, "skipped")]
+)
+def test_the_report_judges_pytest_by_its_status(monkeypatch, tmp_path, status, expected):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(pytest, "main", lambda _: status)
+    with monkeypatch.context() as patch:
+        if status is None:
+            patch.setitem(sys.modules, "pytest", None)
+        records = list(jobs.run_tests("cpu", "tests/loss", "triton"))
+    assert verdict({"records": records, "failure": None}) == expected
+
+
+def test_a_graph_is_checked_on_the_card_that_holds_its_tensors(monkeypatch):
+    cuda, workload = mock.MagicMock(), mock.MagicMock()
+    monkeypatch.setattr(torch, "cuda", cuda)
+    gpu_checks._replays(workload)
+    assert cuda.mock_calls[:2] == [
+        mock.call.device(workload.x.device),
+        mock.call.device().__enter__(),
+    ]
