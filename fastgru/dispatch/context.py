@@ -28,6 +28,11 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+@constant_when_compiled
+def _exporting() -> bool:
+    return is_exporting()  # when traced, torch 2.11 says yes for every compiled call
+
+
 def _intercepted() -> bool:
     # The flag is quick to read but covers all threads; a pre-dispatch mode is not on the stack.
     return _len_torch_dispatch_stack() > 0 or (
@@ -41,7 +46,7 @@ def obstacle(tensors: Iterable[Any]) -> str | None:
     if _are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return TRANSFORMED
     compiling = is_compiling()
-    if is_exporting() if compiling else _is_tracing():
+    if _exporting() if compiling else _is_tracing():
         return EXPORTED
     if not compiling and _intercepted():
         return INTERCEPTED

@@ -13,6 +13,7 @@ import fastgru
 from tests.oracle import assert_close, gradients, pair
 
 pytestmark = pytest.mark.filterwarnings("ignore")
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit")
 
 
 @pytest.fixture(autouse=True)
@@ -128,6 +129,7 @@ def test_export_gives_the_stock_operator(strict):
     assert_close(program.module()(x + 1), model(x + 1))
 
 
+@needs_jit
 def test_trace_gives_the_stock_operator():
     model = Model().eval()
     traced, x = torch.jit.trace(model, torch.randn(6, 3, 2)), torch.randn(9, 4, 2)
@@ -137,6 +139,7 @@ def test_trace_gives_the_stock_operator():
     assert_close(torch.jit.load(io.BytesIO(stored.getvalue()))(x), model(x))
 
 
+@needs_jit
 def test_trace_of_packed_input_takes_any_batch():
     ours = fastgru.GRU(3, 5).requires_grad_(False)
 
@@ -176,9 +179,14 @@ def random_call():
 
 def test_lengths_and_resets_stay_inputs_of_an_exported_graph():
     model, call = Model().eval(), random_call()
+    assert_close(torch.export.export(model, random_call()).module()(*call), model(*call))
+
+
+@needs_jit
+def test_lengths_and_resets_stay_inputs_of_a_trace():
+    model, call = Model().eval(), random_call()
     traced = torch.jit.trace(model, random_call())
-    for graph in (torch.export.export(model, random_call()).module(), traced):
-        assert_close(graph(*call), model(*call))
+    assert_close(traced(*call), model(*call))
     with pytest.raises(RuntimeError):  # the loop is unrolled, so other lengths of input are refused
         traced(torch.randn(7, 3, 2), call[1], torch.rand(7, 3) < 0.3)
 
@@ -195,6 +203,7 @@ def test_onnx(tmp_path, dynamo, extras):
     assert_close(map(torch.from_numpy, session.run(None, feed)), model(*call))
 
 
+@needs_jit
 def test_revert_serves_the_tools_that_know_only_stock():
     model, x = nn.Sequential(fastgru.GRU(3, 5)), torch.randn(4, 2, 3)
     expected = model(x)
