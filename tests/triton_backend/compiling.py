@@ -12,13 +12,14 @@ import json
 import re
 import subprocess
 import tempfile
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from fastgru.backends import triton as backend
-from fastgru.backends.triton import launch, tiles
+from fastgru.backends.triton import launch, products, tiles
 from fastgru.seam import Call, Layout, Needs, Route, Targets
 
 CARDS = {
@@ -33,6 +34,7 @@ PRECISIONS = {
     "tf32": (torch.float32, True),
     "float32": (torch.float32, False),
 }
+TENSOR_MEMORY_COLUMNS = 512  # on sm_100; Triton checks them only at launch
 META = torch.device("meta")
 PTX_PATTERNS = {
     "tensor_cores": r"mma\.sync|wgmma\.mma|tcgen05\.mma",
@@ -75,14 +77,29 @@ def run_loss(precision, classes, smoothing):
 
 
 def run_sample(arch):
-    """The tightest fit of each kernel. Other cards take turns at the precisions."""
-    precisions = {80: ["float16"], 89: ["tf32"], 90: ["bfloat16", "tf32"], 100: ["bfloat16"]}[arch]
-    for precision in precisions:
-        run_layer("resident", precision, 16, 64 if arch == 89 else 128)
-        run_layer("grid", precision, 16, 512 if precision == "tf32" else 1024)
-    run_layer("stepped", precisions[0], 256, 2048, 2)
-    run_loss(precisions[0], 32000, 0.1)
+    """Each walk and product where it needs most shared memory, and a turn at each precision."""
+    precision = {80: "float16", 89: "tf32", 90: "bfloat16", 100: "bfloat16"}[arch]
+    resident = {
+        80: ("float16", 16, 128),
+        89: ("bfloat16", 16, 64),
+        90: ("bfloat16", 4096, 128),
+        100: ("tf32", 16, 128),
+    }
+    walks = {
+        80: [("grid", "float16", 16, 1024), ("stepped", "float16", 64, 1024, 2)],
+        89: [("grid", "tf32", 128, 512)],
+        90: [("grid", "bfloat16", 16, 1024), ("grid", "tf32", 16, 512)],
+        100: [("grid", "bfloat16", 16, 1024), ("resident", "bfloat16", 16, 128)],
+    }
+    run_layer("resident", *resident[arch])
+    run_layer("stepped", precision, 256, 2048, 2)
+    # The layer above has the largest of these two. The weights' is largest without padding.
+    with mock.patch.multiple(products, project=mock.DEFAULT, input_gradient=mock.DEFAULT):
+        for walk in walks[arch]:
+            run_layer(*walk)
+    run_loss(precision, 32000, 0.1)
     if arch == 90:
+        run_layer("resident", "tf32", 16, 128)
         run_layer("resident", "float32", 5, 13, 2, steps=3)
         run_loss("float32", 201, 0.0)
 
@@ -114,6 +131,7 @@ def describe(kernel, binary):
         "constants": kernel.constants,
         "warps": binary.metadata.num_warps,
         "shared": binary.metadata.shared,
+        "tensor_memory": binary.metadata.tmem_size or 0,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "cooperative": binary.metadata.launch_cooperative_grid,
@@ -136,6 +154,7 @@ def compile_for(arch, run, report):
             record = {"dtype": str(dtypes[0]), **describe(kernel, binary)}
             report(record)
             assert record["shared"] <= card.shared_bytes, record
+            assert record["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, record
 
     launch.Kernel.launch = compile_launch
     tiles.card_of = lambda device: card
