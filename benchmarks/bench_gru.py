@@ -43,7 +43,7 @@ def test_inference(measure, shape, contender):
 @pytest.mark.parametrize("contender", ["fastgru", "stock"])
 def test_training(measure, shape, contender):
     work = contenders.workload(shape, ours=contender == "fastgru")
-    measure(work.train, "training", shape.name, contender)
+    measure(contenders.training(work), "training", shape.name, contender)
 
 
 @pytest.mark.parametrize("contender", ["fastgru", "stock"])

@@ -28,6 +28,18 @@ def inference(work: Workload) -> Call:
     return partial(work.module.eval(), x, work.h0)
 
 
+def training(work: Workload) -> Call:
+    forward = inference(work)
+    leaves: list[Any] = [work.x, work.h0, *work.module.train().parameters()]
+
+    def call() -> tuple[Tensor, ...]:
+        output, h_n = forward()
+        results = (output.data if work.packing else output, h_n)
+        return torch.autograd.grad(results, leaves, work.incoming)
+
+    return call
+
+
 class _Padded(nn.Module):
     """The form in which ragged input exports: the lengths become an input of ONNX's GRU."""
 

@@ -60,10 +60,8 @@ class _Scan(torch.autograd.Function):
         # it. The others matter to a double backward alone, which checks them itself.
         _, wants_x, wants_h0, *wants_weights = ctx.needs_input_grad
         count = len(weights) // directions
-        read = [True, True] + [wants_x, wants_h0 or layout.steps > 1, False, False][
-            :count
-        ] * directions
-        read[0], read[1] = any(wants_weights[::count]), any(wants_weights[1::count])
+        of_weights = [wants_x, wants_h0 or layout.steps > 1, False, False][:count] * directions
+        read = [any(wants_weights[::count]), any(wants_weights[1::count]), *of_weights]
         inputs = (x, h0, *weights)
         ctx.save_for_backward(saved, *[t if r else None for t, r in zip(inputs, read, strict=True)])
         ctx.unread = [

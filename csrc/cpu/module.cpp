@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <memory>
 #include <numeric>
 #include <vector>
 
@@ -245,6 +246,17 @@ void loss_backward(nb::handle logits, nb::handle target, nb::handle lengths, Ind
   launch(&Kernels::loss_backward, threads, rows.loss, scales, out);
 }
 
+// A float32 tensor in scratch memory, which goes back to the thread that lets go of it.
+nb::ndarray<nb::pytorch, float> recycled(std::vector<std::size_t> shape) {
+  Index bytes = sizeof(float);
+  for (const std::size_t size : shape)
+    if (__builtin_mul_overflow(bytes, size, &bytes)) throw std::bad_alloc();
+  auto memory = std::make_unique<Scratch>(bytes);
+  const nb::capsule owner(memory.get(),
+                          [](void* own) noexcept { delete static_cast<Scratch*>(own); });
+  return {memory.release()->as<float>(), shape.size(), shape.data(), owner};
+}
+
 // Binds a function whose arguments are positional, and may be None where they are tensors.
 template <class... Arguments>
 void define(nb::module_& module, const char* name, void (*function)(Arguments...)) {
@@ -264,6 +276,7 @@ NB_MODULE(_cpu, module) {
   define(module, "product", product);
   define(module, "loss_forward", loss_forward);
   define(module, "loss_backward", loss_backward);
+  module.def("recycled", recycled);
   module.def("available_threads", available_threads);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

@@ -7,6 +7,7 @@ namespace fastgru::FASTGRU_ISA {
 
 constexpr int kPanelVectors = 3;
 constexpr int kPanelWidth = kPanelVectors * kLanes;
+constexpr Index kFewRows = 4;  // no more than these do not repay packing
 
 // Copies source[first_row : +depth, first_column : +width] to lines `pitch` apart, padded with
 // zeros to one vector. `width` is at most a vector.
@@ -63,14 +64,46 @@ void pack_panels(const Matrix& source, Index first_row, Index depth, Index first
                strip(done), pitch);
 }
 
+struct Panel {
+  const float* lines;
+  Index line_step = kPanelWidth;
+};
+
+// The panels of a block of a matrix. They are packed unless so few rows will use them that they are
+// better read where they lie, which takes whole vectors of float32.
+class Panels {
+ public:
+  Panels() = default;
+  Panels(const Matrix& source, Index first_row, Index depth, Index first_column, Index width,
+         Index rows, float* memory)
+      : packed_(memory), depth_(depth) {
+    if (rows <= kFewRows && source.first.plain() && !source.rows.offsets) {
+      corner_ = {source.row(first_row).floats() + first_column, source.rows.step};
+      in_place_ = width % kLanes ? width - width % kPanelWidth : width;
+    }
+    pack_panels<kPanelVectors>(source, first_row, depth, first_column + in_place_,
+                               width - in_place_, memory);
+  }
+
+  Panel at(Index column) const {
+    if (column < in_place_) return {corner_.lines + column, corner_.line_step};
+    return {packed_ + (column - in_place_) * depth_};
+  }
+
+ private:
+  Panel corner_ = {};
+  const float* packed_ = nullptr;
+  Index depth_ = 0, in_place_ = 0;  // so many leading columns are not packed
+};
+
 // Some rows times one packed panel.
 struct PanelProduct {
   const float* const* rows;  // element k of row i is rows[i][k * row_step]
-  Index count, row_step;
-  const float* panel;  // `depth` lines of kPanelWidth
+  Index count, row_step = 1;
+  Panel panel;
   Index depth;
-  const float* bias;  // one such line to start from, or null
-  float* out;         // vector v of row i goes to out + out_rows[i] + v * vector_step
+  const float* bias = nullptr;  // a line to start from
+  float* out;                   // vector v of row i goes to out + out_rows[i] + v * vector_step
   Axis out_rows;
   Index vector_step = kLanes;
   Index last_lanes = kLanes;  // how many lanes of the last vector to write
@@ -89,8 +122,8 @@ FASTGRU_INLINE void multiply_tile(const PanelProduct& p, Index first) {
     UNROLLED_FOR (int i = 0; i < rows; ++i)
       UNROLLED_FOR (int v = 0; v < vectors; ++v) sums[0][i][v] = load(p.bias + v * kLanes);
 
-  const float* line = p.panel;
-  const Index row_step = p.row_step;
+  const float* line = p.panel.lines;
+  const Index row_step = p.row_step, line_step = p.panel.line_step;
   Index at = 0, left = p.depth;
   const auto advance = [&](int part) INLINE_LAMBDA {
     Floats b[vectors];
@@ -99,7 +132,7 @@ FASTGRU_INLINE void multiply_tile(const PanelProduct& p, Index first) {
       const Floats value = splat(a[i][at]);
       UNROLLED_FOR (int v = 0; v < vectors; ++v) sums[part][i][v] += value * b[v];
     }
-    line += kPanelWidth;
+    line += line_step;
     at += row_step;
   };
   for (; left >= parts; left -= parts)
@@ -142,8 +175,9 @@ FASTGRU_INLINE void multiply_panel(const PanelProduct& p) {
   run(rows, taller * (rows + 1), tiles - taller);
 }
 
-// Writes `width` neighbouring columns, at most a panel's, of each row.
-inline void multiply_columns(PanelProduct& p, Index width) {
+// Writes `width` neighbouring columns, at most a panel's, of each row. Copying the fresh `p` would
+// stall until the last tile's stores have drained.
+inline void multiply_columns(PanelProduct&& p, Index width) {
   const Index vectors = ceil_div(width, kLanes);
   p.last_lanes = width - (vectors - 1) * kLanes;
   with_constant<kPanelVectors>(vectors, [&]<int n>() INLINE_LAMBDA { multiply_panel<n>(p); });

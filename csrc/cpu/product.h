@@ -50,9 +50,11 @@ inline void multiply_part(const Product& p, Range rows, Range columns, Range dep
   if (!rows.size() || !columns.size()) return;
   const Index block_depth = even_block(depths.size(), kBlockDepth);
   const Index block_columns = even_block(columns.size(), kBlockColumns, kPanelWidth);
+  // A shallow product is all writing, which is fastest along a few rows at a time.
+  const Index block_rows = block_depth <= kFewRows ? max(kLanes, kTileRows) : kBlockRows;
   float* const bias = memory;
-  float* const panels = bias + block_columns;
-  float* const packed_rows = panels + block_columns * block_depth;
+  float* const packed_columns = bias + block_columns;
+  float* const packed_rows = packed_columns + block_columns * block_depth;
   const bool in_place = p.a.first.plain() && !p.row_sums;
   const float* pointers[kBlockRows];
 
@@ -64,9 +66,9 @@ inline void multiply_part(const Product& p, Range rows, Range columns, Range dep
     for (Index k = depths.begin; k < depths.end; k += block_depth) {
       const Index depth = min(block_depth, depths.end - k);
       const bool first = k == depths.begin;
-      pack_panels<kPanelVectors>(p.b, k, depth, column, width, panels);
-      for (Index row = rows.begin; row < rows.end; row += kBlockRows) {
-        const Index count = min(kBlockRows, rows.end - row);
+      const Panels panels(p.b, k, depth, column, width, rows.size(), packed_columns);
+      for (Index row = rows.begin; row < rows.end; row += block_rows) {
+        const Index count = min(block_rows, rows.end - row);
         if (!in_place) pack_panels<1>(p.a.transposed(), k, depth, row, count, packed_rows);
         if (p.row_sums && column == 0)
           add_row_sums(packed_rows, count, depth, p.row_sums + row, first);
@@ -76,19 +78,18 @@ inline void multiply_part(const Product& p, Range rows, Range columns, Range dep
 
         const Axis& out_rows = p.out.rows;
         float* const out = out_rows.offsets ? p.out.first.floats() : p.out.row(row).floats();
-        for (Index i = 0; i < width; i += kPanelWidth) {
-          PanelProduct tile = {
-              pointers,
-              count,
-              in_place ? 1 : kLanes,
-              panels + i * depth,
-              depth,
-              first && p.bias.data ? bias + i : nullptr,
-              out + column + i,
-              {count, out_rows.step, out_rows.offsets ? out_rows.offsets + row : nullptr}};
-          tile.accumulate = p.accumulate || !first;
-          multiply_columns(tile, min(kPanelWidth, width - i));
-        }
+        const Index* const offsets = out_rows.offsets ? out_rows.offsets + row : nullptr;
+        for (Index i = 0; i < width; i += kPanelWidth)
+          multiply_columns({.rows = pointers,
+                            .count = count,
+                            .row_step = in_place ? 1 : kLanes,
+                            .panel = panels.at(i),
+                            .depth = depth,
+                            .bias = first && p.bias.data ? bias + i : nullptr,
+                            .out = out + column + i,
+                            .out_rows = {count, out_rows.step, offsets},
+                            .accumulate = p.accumulate || !first},
+                           min(kPanelWidth, width - i));
       }
     }
   }

@@ -26,9 +26,12 @@ class Projector {
   Projector(Carver& memory, Index depth, bool dense, Index most_units, Range units, Index calls,
             Index rows)
       : units_(units), depth_(depth), panel_floats_((depth_ + 1) * kPanelWidth) {
-    // Packing costs about as much as a few rows, and a row costs a little more without it.
-    in_place_ = dense && rows <= 3 + depth_ / 32;
+    // Packing costs about as much as a few rows, and a row costs a little more without it. A few
+    // rows a step gain little from packing large weights, and the copy would outweigh the sequence.
     const Index panels = ceil_div(most_units, kLanes);
+    const bool streamed =
+        rows <= min(kFewRows * calls, depth_) && panels * panel_floats_ > 2 * kCachedWeights;
+    in_place_ = dense && (rows <= 3 + depth_ / 32 || streamed);
     kept_ = calls > 1 && (rows < 192 * calls || panels * panel_floats_ <= kCachedWeights);
     packed_ = memory.take<float>(in_place_ ? 0 : (kept_ ? panels : 1) * panel_floats_);
   }
@@ -71,15 +74,14 @@ class Projector {
                    strip + kPanelWidth, kPanelWidth);
       }
     }
-    multiply_panel<3>({rows,
-                       count,
-                       1,
-                       packed + kPanelWidth,
-                       depth_,
-                       packed,
-                       out[0] + panel * kLanes,
-                       {count, units_.size()},
-                       out.step});
+    multiply_panel<3>({.rows = rows,
+                       .count = count,
+                       .panel = {packed + kPanelWidth},
+                       .depth = depth_,
+                       .bias = packed,
+                       .out = out[0] + panel * kLanes,
+                       .out_rows = {count, units_.size()},
+                       .vector_step = out.step});
   }
 
   // Dot products of `rows` rows with the weights of a vector of units, as many at a time as there

@@ -24,9 +24,9 @@ constexpr std::align_val_t kCacheLine{64};
 #ifdef FASTGRU_SANITIZE
 constexpr std::size_t kMostKeptBytes = 0;  // exact allocations, so that an overrun shows
 #else
-constexpr std::size_t kMostKeptBytes = std::size_t{64} << 20;
+constexpr std::size_t kMostKeptBytes = std::size_t{256} << 20;
 #endif
-constexpr std::size_t kMostKeptBlocks = 8;
+constexpr std::size_t kMostKeptBlocks = 16, kLargeBlock = 1 << 20;
 
 struct Block {
   void* data;
@@ -38,7 +38,7 @@ class Spares {
  public:
   Spares() { blocks_.reserve(kMostKeptBlocks + 1); }
   ~Spares() {
-    while (!blocks_.empty()) drop_oldest();
+    while (!blocks_.empty()) drop(0);
   }
 
   Block take(std::size_t bytes) {
@@ -47,6 +47,10 @@ class Spares {
       if (block->bytes >= bytes && (best == blocks_.end() || block->bytes <= best->bytes))
         best = block;
     if (best == blocks_.end() || best->bytes / 16 > bytes) {
+      // The new block will serve in place of the large ones that it outgrows.
+      for (std::size_t i = blocks_.size(); i-- > 0;)
+        if (blocks_[i].bytes < bytes && blocks_[i].bytes > std::max(bytes / 16, kLargeBlock))
+          drop(i);
       void* data = operator new(bytes, kCacheLine);
       prefer_huge_pages(data, bytes);
       return {data, bytes};
@@ -61,14 +65,14 @@ class Spares {
     if (block.bytes > kMostKeptBytes) return operator delete(block.data, kCacheLine);
     blocks_.push_back(block);
     bytes_ += block.bytes;
-    while (bytes_ > kMostKeptBytes || blocks_.size() > kMostKeptBlocks) drop_oldest();
+    while (bytes_ > kMostKeptBytes || blocks_.size() > kMostKeptBlocks) drop(0);
   }
 
  private:
-  void drop_oldest() {
-    operator delete(blocks_.front().data, kCacheLine);
-    bytes_ -= blocks_.front().bytes;
-    blocks_.erase(blocks_.begin());
+  void drop(std::size_t index) {
+    operator delete(blocks_[index].data, kCacheLine);
+    bytes_ -= blocks_[index].bytes;
+    blocks_.erase(blocks_.begin() + index);
   }
 
   std::vector<Block> blocks_;

@@ -21,7 +21,7 @@ class BackwardWorker {
         units_(team.units(thread)),
         pitch_(round_up(team.most_units, kLanes)),
         gate_gradients_(gate_gradients),
-        panels_(memory.take<float>(3 * layer.hidden * round_up(team.most_units, kPanelWidth))),
+        packed_(memory.take<float>(3 * layer.hidden * round_up(team.most_units, kPanelWidth))),
         carried_(memory.take<float>(team.slice_rows * pitch_)),
         pointers_(memory.take<const float*>(team.slice_rows)) {}
 
@@ -89,17 +89,20 @@ class BackwardWorker {
   void carry(Index direction, Index live) {
     const Index depth = 3 * layer_.hidden, width = units_.size();
     if (packed_direction_ != direction)
-      pack_panels<kPanelVectors>(layer_.weights[direction].hidden, 0, depth, units_.begin, width,
-                                 panels_);
+      panels_ = Panels(layer_.weights[direction].hidden, 0, depth, units_.begin, width,
+                       schedule_.start(schedule_.steps), packed_);
     packed_direction_ = direction;
     const Index panels = ceil_div(width, kPanelWidth);
     for (Index i = 0; i < panels; ++i) {
       const Index unit = (backwards_ ? panels - 1 - i : i) * kPanelWidth;
-      PanelProduct tile = {
-          pointers_,       live,          1, panels_ + unit * depth, depth, nullptr,
-          carried_ + unit, {live, pitch_}};
-      tile.accumulate = true;
-      multiply_columns(tile, round_up(min(kPanelWidth, width - unit), kLanes));
+      multiply_columns({.rows = pointers_,
+                        .count = live,
+                        .panel = panels_.at(unit),
+                        .depth = depth,
+                        .out = carried_ + unit,
+                        .out_rows = {live, pitch_},
+                        .accumulate = true},
+                       round_up(min(kPanelWidth, width - unit), kLanes));
     }
     backwards_ = !backwards_;  // start on the weights that are still in the cache
   }
@@ -111,8 +114,9 @@ class BackwardWorker {
   Barrier* const barrier_;
   const Range units_;
   const Index pitch_;
-  float *const gate_gradients_, *const panels_, *const carried_;
+  float *const gate_gradients_, *const packed_, *const carried_;
   const float** const pointers_;
+  Panels panels_;
   Index packed_direction_ = -1;
   bool backwards_ = false;
 };
@@ -164,30 +168,33 @@ inline void scan_backward(const Layer& layer, const Backward& io, int threads) {
       if (wants_weights) clear(grads);
       continue;
     }
-    const auto three_from = [&](GateGradient first) {
+    const auto gates_from = [&](GateGradient first, Index count = 3) {
       float* data = gate_gradients.as<float>() + direction * positions * pitch + first * hidden;
-      return Matrix{{data, Type::float32, {3 * hidden, 1}}, {positions, pitch}};
+      return Matrix{{data, Type::float32, {count * hidden, 1}}, {positions, pitch}};
     };
-    if (wants_x) {
-      const Matrix weights = candidate_first(layer.weights[direction].input, gate_table);
-      product({three_from(kGradN), weights, grad_x, {}, direction > 0}, threads);
+    const auto add_to_grad_x = [&](const Matrix& gates, const Matrix& weights, bool first) {
+      product({.a = gates, .b = weights, .out = grad_x, .accumulate = !first}, threads);
+    };
+    const Matrix& w_ih = layer.weights[direction].input;
+    if (wants_x && positions > kFewRows) {
+      add_to_grad_x(gates_from(kGradN), candidate_first(w_ih, gate_table), direction == 0);
+    } else if (wants_x) {  // in two parts, since reordered weights would have to be packed
+      add_to_grad_x(gates_from(kGradR, 2), {w_ih.first, {2 * hidden, w_ih.rows.step}},
+                    direction == 0);
+      add_to_grad_x(gates_from(kGradN, 1), {w_ih.row(2 * hidden), {hidden, w_ih.rows.step}}, false);
     }
     if (!wants_weights) continue;
-    const Matrix states = {{layer.saved_at(direction, kSavedState, 0), Type::float32, {hidden, 1}},
-                           {positions, hidden}};
-    product({three_from(kGradR).transposed(),
-             states,
-             grads.hidden,
-             {},
-             false,
-             grads.hidden_bias.floats()},
+    const Line first_state = {
+        layer.saved_at(direction, kSavedState, 0), Type::float32, {hidden, 1}};
+    product({.a = gates_from(kGradR).transposed(),
+             .b = {first_state, {positions, hidden}},
+             .out = grads.hidden,
+             .row_sums = grads.hidden_bias.floats()},
             threads);
-    product({three_from(kGradN).transposed(),
-             x,
-             candidate_first(grads.input, gate_table),
-             {},
-             false,
-             grads.input_bias.data ? input_sums : nullptr},
+    product({.a = gates_from(kGradN).transposed(),
+             .b = x,
+             .out = candidate_first(grads.input, gate_table),
+             .row_sums = grads.input_bias.data ? input_sums : nullptr},
             threads);
     if (grads.input_bias.data) {
       write(grads.input_bias, 0, input_sums + hidden, 2 * hidden);

@@ -1,6 +1,7 @@
 """The C++ backend. The extension reads any strides and checks every tensor that it is given."""
 
 import importlib
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -20,11 +21,16 @@ except ImportError as error:
     problem = f"the C++ extension is not available: {_cause}"
 
 _SAVED_PLANES = 5  # r, z, n, the candidate's hidden product, the previous state
+# malloc takes larger blocks fresh from the system each time, which costs a quarter of a step.
+_RECYCLED_FLOATS = 1 << 21
 
 
 def new_saved(x: Tensor, hidden: int, directions: int) -> Tensor:
     positions = x.numel() // x.shape[-1]
-    return x.new_empty((directions, _SAVED_PLANES, positions, hidden), dtype=torch.float32)
+    shape = (directions, _SAVED_PLANES, positions, hidden)
+    if type(x) is Tensor and math.prod(shape) >= _RECYCLED_FLOATS:  # a fake tensor has another type
+        return extension.recycled(shape)
+    return x.new_empty(*shape, dtype=torch.float32)
 
 
 def scan_forward(
@@ -100,9 +106,9 @@ def scan_backward(
 ) -> tuple[Tensor | None, Tensor | None, list[Tensor]]:
     # The kernel accumulates in the float32 of `saved`; autograd rounds to the inputs' dtype.
     new = saved.new_empty
-    grad_x = new(x.shape) if needs.input else None
+    grad_x = new(*x.shape) if needs.input else None
     grad_h0 = new(directions, layout.batch, saved.shape[-1]) if needs.state else None
-    grad_weights = [new(weight.shape) for weight in weights] if needs.weights else []
+    grad_weights = [new(*weight.shape) for weight in weights] if needs.weights else []
     extension.scan_backward(
         *(x, weights, directions, layout.lengths, layout.reset, saved),
         *(grad_output, grad_h_n, grad_x, grad_h0, grad_weights, get_num_threads()),

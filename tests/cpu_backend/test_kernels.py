@@ -5,12 +5,22 @@ import torch
 
 import fastgru
 from fastgru.backends import cpu
-from tests.oracle import Case, assert_close, check_gru, double, gradients, restride, stock_loss
+from tests.oracle import (
+    Case,
+    assert_close,
+    check_gru,
+    double,
+    gradients,
+    pair,
+    restride,
+    stock_loss,
+)
 
 REGIMES = {
     "one step, weights in place": Case(1, 1, 261, 250),
     "a few rows in place": Case(1, 7, 300, 203),
     "one step, packed once": Case(1, 41, 130, 330, state=False),
+    "large weights in place": Case(40, 2, 9, 345),
     "thin": Case(70, 33, 5, 7),
     "thin and alone": Case(600, 1, 1, 3, bias=False),
     "many slices": Case(3, 331, 9, 33),
@@ -44,6 +54,16 @@ def test_results_repeat_to_the_bit(threads, regime):
     first = run()
     for _ in range(10):
         assert_close(run(), first, 0)
+
+
+def test_recycled_memory_is_never_shared_by_two_graphs():
+    ours, stock = pair(4, 64)
+    inputs = torch.randn(3, 30, 250, 4)
+    for _ in range(2):
+        finals = [ours(x)[1] for x in inputs]
+        assert not finals[0].grad_fn.saved_tensors[0].untyped_storage().resizable()
+        found = gradients(finals, ours.parameters())
+    assert_close(found, gradients([stock(x.double())[1] for x in inputs], stock.parameters()))
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 300, 900), (203, 517, 431), (9, 5000, 21)])
