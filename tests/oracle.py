@@ -45,10 +45,11 @@ def double(tensor):
 
 def gradients(outputs, inputs, **options):
     """Gradients of a fixed, uneven weighting of the outputs; zeros for an input left unused."""
-    loss = sum(
-        (o.double() * torch.arange(o.numel(), device=o.device).view(o.shape).cos()).sum()
-        for o in outputs
-    )
+    loss = 0
+    for frequency, output in enumerate(outputs, 1):
+        wave = (frequency * torch.arange(output.numel(), device=output.device)).cos()
+        # In 64ths, which every dtype holds exactly, so that all sides get the same gradient.
+        loss += (output.double() * (wave * 64).round().view(output.shape) / 64).sum()
     return torch.autograd.grad(loss, list(inputs), materialize_grads=True, **options)
 
 

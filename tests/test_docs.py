@@ -1,10 +1,11 @@
-"""The examples and the manual's Python run as written."""
+"""The examples and the manual's Python run as written, those for a GPU where there is one."""
 
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -26,6 +27,7 @@ def test_example_prints_its_speed_up(example, capsys):
 def test_page_runs_and_its_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
     code = "\n".join(re.findall(r"(?s)```python\n(.*?)```", text))
-    exec(compile(code, str(page), "exec"), {})
+    if torch.cuda.is_available() or 'device="cuda"' not in code:
+        exec(compile(code, str(page), "exec"), {})
     for link in re.findall(r"\]\((?!http)([^)#]+)", text):
         assert (page.parent / link).exists(), link

@@ -30,11 +30,15 @@ struct Math {
 
   static FASTGRU_INLINE Floats sigmoid(Floats x) { return 1.0f / (1.0f + exp(-x)); }
 
-  // Through exp(2x) - 1, which keeps the digits of a small x.
+  // Through exp(2|x|) - 1, which keeps the digits of a small x. A large one takes its distance from
+  // 1, on which the slope depends.
   static FASTGRU_INLINE Floats tanh(Floats x) {
-    const Split parts = split(at_most(at_least(x + x, splat(-40)), splat(40)));
+    const Bits sign = (Bits)x & 0x80000000;
+    const Floats size = (Floats)((Bits)x ^ sign);
+    const Split parts = split(at_most(size + size, splat(40)));
     const Floats grown = parts.scale * parts.rest + (parts.scale - 1.0f);
-    return grown / (grown + 2.0f);
+    const Floats ratio = at_most(grown, splat(2)) / (grown + 2.0f);
+    return (Floats)((Bits)(grown > 2.0f ? 1.0f - ratio : ratio) | sign);
   }
 };
 

@@ -100,6 +100,8 @@ def test_tanh_is_accurate_at_every_scale(instruction_set):
     values = torch.logspace(-30, 2, 20_000)
     values = torch.cat([values, -values])
     assert (through_candidate(values) / values.double().tanh() - 1).abs().max() < 4e-7
+    saturated = values[values.abs() > 2]
+    assert (through_candidate(saturated) - saturated.double().tanh()).abs().max() < 4e-8
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
