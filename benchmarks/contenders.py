@@ -57,7 +57,8 @@ def _exported(work: Workload) -> tuple[bytes, dict[str, Any]]:
     inputs: dict[str, Any] = {"x": work.x, "h0": work.h0}
     if work.packing:  # sorted ahead of time, which spares the graph its own sort
         x, lengths = pad_packed_sequence(PackedSequence(work.x, work.packing[0]))
-        module, inputs = _Padded(work.module), {"x": x, "h0": work.h0, "lengths": lengths}
+        h0 = inputs["h0"][:, work.packing[1]]
+        module, inputs = _Padded(work.module), {"x": x, "h0": h0, "lengths": lengths}
     model = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(module, (*inputs.values(),), model, input_names=[*inputs], dynamo=False)

@@ -160,12 +160,18 @@ FASTGRU_INLINE void clear(const Line& line, Index at, Index count) {
   for (Index i = 0; i < count; i += kLanes) store(line, at + i, Floats{}, count - i);
 }
 
+template <int width, bool odd, int lane>
+constexpr int kInterleaved = (lane & width ? kLanes + lane - width : lane) + (odd ? width : 0);
+
 // With lanes taken in blocks of `width`: the even blocks of a and b in turn, or the odd ones.
 template <int width, bool odd>
 FASTGRU_INLINE Floats interleave(Floats a, Floats b) {
   return [&]<int... lane>(std::integer_sequence<int, lane...>) INLINE_LAMBDA {
-    return __builtin_shufflevector(
-        a, b, (lane & width ? kLanes + lane - width : lane) + (odd ? width : 0)...);
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, kInterleaved<width, odd, lane>...);
+#else
+    return __builtin_shuffle(a, b, Ints{kInterleaved<width, odd, lane>...});
+#endif
   }(Lanes{});
 }
 
