@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from fastgru.functional import gru, gru_cell, plan_cell, plan_gru
+from fastgru.functional import gru, gru_cell
 from fastgru.layout import Lengths
+from fastgru.plan import plan_cell, plan_gru
 from fastgru.seam import Route
 
 
@@ -90,9 +91,9 @@ def explain(
             module.bidirectional,
         )
         weights = module._live_weights()
-        return plan_gru(input, hx, weights, options, module.batch_first, lengths, reset)[-1]
+        return plan_gru(input, hx, weights, options, module.batch_first, lengths, reset).route
     if isinstance(module, GRUCell):
-        return plan_cell(input, hx, module._live_weights())[-1]
+        return plan_cell(input, hx, module._live_weights()).route
     if isinstance(module, nn.GRU | nn.GRUCell):
         return Route("torch", "this is a stock module; fastgru.convert makes it ours")
     raise TypeError(f"explain takes a GRU or a GRUCell, got {type(module).__name__}")

@@ -17,6 +17,7 @@ from fastgru.seam import Call, Layout, Route
 BACKENDS = ("auto", "torch", "cpu", "triton", "cuda")
 LOOP = "loop"  # the `torch` backend's kernel for what nn.GRU cannot do
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_ON_CPU = ("auto", "cpu")  # the requests that the C++ kernel answers
 _CPU = Route("cpu", "the C++ kernel serves CPU tensors")
 
 
@@ -58,7 +59,7 @@ def _refusal(x: Tensor, tensors: Sequence[Tensor | None], requested: str) -> str
     if x.dtype not in _KERNEL_DTYPES:
         return f"no kernel computes in {x.dtype}"
     if x.is_cpu:
-        if requested == "auto" or requested == "cpu":
+        if requested in _ON_CPU:
             return cpu.problem
         return None if os.environ.get("TRITON_INTERPRET") == "1" else "the tensors are on the CPU"
     if requested == "cpu" or not x.is_cuda:
@@ -103,7 +104,7 @@ def choose_kernel(
     needs_kernel: bool,
 ) -> Route:
     """The route of a call that `_refusal` has passed."""
-    if x.is_cpu and (requested == "auto" or requested == "cpu"):
+    if x.is_cpu and requested in _ON_CPU:
         return _CPU
     from fastgru.dispatch import gpu
 
@@ -136,7 +137,7 @@ def choose(
     if reason is None and not (layout.batch and x.shape[-1] and weights[1].shape[1]):
         # Nothing to compute, so no kernel is bypassed, whichever was requested.
         return Route("torch", "the batch or a size is zero", LOOP)
-    if reason is None and x.is_cpu and (requested == "auto" or requested == "cpu"):
+    if reason is None and x.is_cpu and requested in _ON_CPU:
         return _CPU
     if reason is None:
         tf32 = x.is_cuda and x.dtype is torch.float32 and _tf32(is_cell)
@@ -158,7 +159,7 @@ def is_cpu_inference(x: Tensor, h0: Tensor | None, weights: Sequence[Tensor]) ->
     if not x.is_cpu or is_compiling() or context.any_autocast():
         return False
     tensors = (x, *weights) if h0 is None else (x, h0, *weights)
-    if cpu.problem or _request.name not in ("auto", "cpu") or context.obstacle(tensors):
+    if cpu.problem or _request.name not in _ON_CPU or context.obstacle(tensors):
         return False
     return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
 
@@ -168,12 +169,12 @@ def choose_loss(x: Tensor, *others: Tensor | None) -> str:
     requested = _request.name
     reason = _refusal(x, (x, *others), requested)
     if reason is None:
-        if x.is_cpu and (requested == "auto" or requested == "cpu"):
+        if x.is_cpu and requested in _ON_CPU:
             return "cpu"
         reason = _gpu_problem(x.device, x.dtype, "triton", False)
     return "triton" if reason is None else _fall_back(reason, requested).backend
 
 
-def is_cudnn(route: Route, x: Tensor) -> bool:
-    """Whether `route` ends in an eager call of cuDNN, which has no double backward."""
-    return route.backend == "torch" and x.is_cuda and not (is_compiling() or context.obstacle((x,)))
+def is_cudnn(x: Tensor, *others: Tensor) -> bool:
+    """Whether stock's operator is an eager call of cuDNN here, which has no double backward."""
+    return x.is_cuda and not (is_compiling() or context.obstacle((x, *others)))

@@ -137,7 +137,7 @@ def test_double_backward_refuses_an_edited_bias():
 @pytest.mark.parametrize("batch_first", [False, True])
 def test_double_backward_around_cudnn(monkeypatch, batch_first):
     """The wrapper that cuDNN needs, here around the CPU's stock operator."""
-    monkeypatch.setattr(fastgru.dispatch, "is_cudnn", lambda route, x: True)
+    monkeypatch.setattr(fastgru.dispatch, "is_cudnn", lambda *tensors: True)
 
     def scenario(module, x, h0):
         wanted = [x, h0, *module.parameters()]

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
@@ -164,6 +165,16 @@ def test_explain():
     assert fastgru.explain(stock, X).backend == "torch"
     route = fastgru.explain(ours.double(), X.double())
     assert route.backend == "torch" and "float64" in route.reason
+
+
+@pytest.mark.parametrize("rnn", ["tf32", "ieee"])
+@pytest.mark.parametrize("matmul", ["tf32", "ieee"])
+def test_the_gru_follows_the_tf32_flag_of_cudnn_and_the_cell_that_of_matmul(request, rnn, matmul):
+    for flags, value in ((torch.backends.cudnn.rnn, rnn), (torch.backends.cuda.matmul, matmul)):
+        request.addfinalizer(partial(setattr, flags, "fp32_precision", flags.fp32_precision))
+        flags.fp32_precision = value
+    assert fastgru.dispatch._tf32(is_cell=False) == (rnn == "tf32")
+    assert fastgru.dispatch._tf32(is_cell=True) == (matmul == "tf32")
 
 
 def test_a_named_backend_raises_when_it_cannot_serve():
