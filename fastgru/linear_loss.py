@@ -14,7 +14,7 @@ from fastgru.backends import reference
 from fastgru.dispatch import context
 from fastgru.layout import Lengths
 from fastgru.seam import LossBackend, Targets
-from fastgru.targets import check_targets, live_rows, reduce, stock_losses
+from fastgru.targets import as_rows, check_targets, live_rows, reduce, stock_losses
 
 # Logits a chunk. Each chunk reads the weight twice and updates its gradient, so it has a
 # minimum of rows as well; a GPU needs more to fill its tiles and to hide the launches.
@@ -42,7 +42,7 @@ def linear_cross_entropy(
         raise ValueError(f"weight must be (classes, {features}), got {list(weight.shape)}")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must be ({weight.shape[0]},), got {list(bias.shape)}")
-    rows = hidden.reshape(-1, features)
+    rows = as_rows(hidden)
     layer = (weight,) if bias is None else (weight, bias)
     if context.any_autocast() and (dtypes := autocast_dtypes(rows, None, layer)):
         rows, weight = rows.to(dtypes[0]), weight.to(dtypes[0])
@@ -90,7 +90,6 @@ def _in_chunks(
         new(shape if needed else (0,))
         for shape, needed in zip((hidden.shape, weight.shape, weight.shape[:1]), needs, strict=True)
     ]
-    ones = buffer.new_ones(1, size)
     for start in range(0, count, size):
         part = slice(start, start + size)
         rows = hidden[part]
@@ -105,7 +104,9 @@ def _in_chunks(
         if needs[1]:
             kernel.product(logits.t(), rows, grad_weight, accumulate=start > 0)
         if needs[2]:
-            kernel.product(ones[:, : len(rows)], logits, grad_bias[None], accumulate=start > 0)
+            kernel.product(
+                logits.new_ones(1, len(rows)), logits, grad_bias[None], accumulate=start > 0
+            )
     return losses, grads
 
 
@@ -140,8 +141,9 @@ def _compute(
         targets = targets._replace(classes=torch.where(live, classes, ignore_index))
         rows = torch.where(live.unsqueeze(1), hidden, 0)
         losses, grads = _in_chunks(rows, weight, bias, targets, scale, backend, needs)
+    elif len(kept := live.nonzero().squeeze(1)) == len(live):
+        losses, grads = _in_chunks(hidden, weight, bias, targets, scale, backend, needs)
     else:
-        kept = live.nonzero().squeeze(1)
         targets = targets._replace(classes=classes.index_select(0, kept))
         rows, scale = hidden.index_select(0, kept), scale.index_select(0, kept)
         losses, grads = _in_chunks(rows, weight, bias, targets, scale, backend, needs)
@@ -188,7 +190,9 @@ def _differentiate(ctx: Any, grad: Tensor | None, eager: bool) -> tuple[Tensor |
         grads = list(compute(hidden, weight, bias, grad, classes, lengths, *ctx.options)[2:])
     else:
         factor = grad / divisor
-        grads = [part * factor for part in grads]
+        grads = [
+            part * factor if needed else part for part, needed in zip(grads, needs, strict=True)
+        ]
     return *(g if needed else None for g, needed in zip(grads, needs, strict=True)), *[None] * 9
 
 

@@ -11,7 +11,7 @@ from fastgru.backends import reference
 from fastgru.dispatch import context
 from fastgru.layout import Lengths
 from fastgru.seam import Targets
-from fastgru.targets import check_targets, reduce, stock_losses
+from fastgru.targets import as_rows, check_targets, reduce, stock_losses
 
 
 def masked_cross_entropy(
@@ -31,7 +31,7 @@ def masked_cross_entropy(
     targets = check_targets(
         logits, "logits", target, lengths, ignore_index, label_smoothing, reduction
     )
-    rows = logits.reshape(-1, logits.shape[-1])
+    rows = as_rows(logits)
     backend = dispatch.choose_loss(rows, target)
     if backend == "torch" or rows.shape[0] == 0:
         loss, _ = reduce(*stock_losses(rows, targets), reduction)
@@ -46,7 +46,7 @@ def masked_cross_entropy(
 def _gradient(
     logits: Tensor, targets: Targets, stats: Tensor, scale: Tensor, backend: str
 ) -> Tensor:
-    out = logits.new_empty(logits.shape)
+    out = logits.new_empty(*logits.shape)
     backends.load(backend).loss_backward(logits, targets, stats, scale, out)
     return out
 

@@ -40,8 +40,12 @@ def check_targets(
             raise ValueError(f"lengths needs {name} of three dimensions, got {list(x.shape)}")
         steps = x.shape[1]
         lengths, _ = check_lengths(lengths, x.shape[0], steps, x.device)
-    classes = target.reshape(-1).long().contiguous()
+    classes = target.flatten().long().contiguous()
     return Targets(classes, lengths, steps, ignore_index, float(smoothing))
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)  # a matrix adds no autograd node
 
 
 def live_rows(targets: Targets) -> Tensor:
