@@ -1,7 +1,9 @@
 """Checks a call's lengths, packing and resets, and turns them into a `Layout`."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
@@ -54,28 +56,31 @@ def check_lengths(
 
 
 def packed_layout(packed: PackedSequence) -> Layout:
-    data, sizes = packed.data, packed.batch_sizes
-    if sizes.dim() != 1 or sizes.dtype is not torch.int64 or len(sizes) == 0:
+    data, given, *orders = packed
+    if given.dim() != 1 or given.dtype is not torch.int64 or not (steps := given.shape[0]):
         raise RuntimeError("batch_sizes must be a non-empty 1-D int64 tensor")
-    ends = sizes.cumsum(0)
-    batch = int(sizes[0])
-    plain = context.readable(sizes)
-    if plain is not None and (plain[-1] < 1 or (plain[1:] > plain[:-1]).any()):
+    readable, positions = context.readable(given) is not None, data.shape[0]
+    in_numpy = readable and not context.obstacle((given,))  # several times faster at these sizes
+    arrays: Any = np if in_numpy else torch
+    sizes: Any = given.numpy() if in_numpy else given
+    ends, batch = sizes.cumsum(0), int(sizes[0])
+    if readable and (sizes[-1] < 1 or (sizes[1:] > sizes[:-1]).any()):
         raise RuntimeError(f"batch_sizes must be positive and never grow, got {sizes.tolist()}")
-    if plain is not None and batch > len(data):
-        raise RuntimeError(f"the packed lengths name {batch} rows, but the data has {len(data)}")
-    lengths = torch.searchsorted(-sizes, -torch.arange(batch, device="cpu"))
-    if plain is not None and ends[-1] != len(data):
+    if readable and batch > positions:
+        raise RuntimeError(f"the packed lengths name {batch} rows, but the data has {positions}")
+    rows = np.arange(batch) if in_numpy else torch.arange(batch, device="cpu")
+    lengths = arrays.searchsorted(-sizes, -rows)
+    if readable and ends[-1] != positions:
         raise RuntimeError(
             f"the packed lengths {lengths.tolist()} add up to {int(ends[-1])} steps, but the data "
-            f"holds {len(data)}; was a length larger than the padded input?"
+            f"holds {positions}; was a length larger than the padded input?"
         )
-    for indices in (packed.sorted_indices, packed.unsorted_indices):
+    for indices in orders:
         if indices is not None and indices.shape != (batch,):
             raise RuntimeError(f"the packed input has {batch} rows but {len(indices)} indices")
-    steps = len(sizes)
-    both = _send(torch.cat([ends - sizes, lengths]), data.device)
-    return Layout(steps, batch, both[:steps], both[steps:])
+    both = arrays.concatenate([ends - sizes, lengths])
+    both = _send(torch.from_numpy(both) if in_numpy else both, data.device)
+    return Layout(steps, batch, *both.split_with_sizes((steps, batch)))
 
 
 def check_reset(reset: Tensor, input: Tensor, bidirectional: bool) -> Tensor:

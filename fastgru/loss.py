@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fastgru import backends, dispatch
-from fastgru.backends import reference
+from fastgru.backends import reference, stock_loss
 from fastgru.dispatch import context
 from fastgru.layout import Lengths
 from fastgru.seam import Targets
-from fastgru.targets import as_rows, check_targets, reduce, stock_losses
+from fastgru.targets import TARGETS_SCHEMA, as_rows, check_targets
 
 
 def masked_cross_entropy(
@@ -34,98 +34,81 @@ def masked_cross_entropy(
     rows = as_rows(logits)
     backend = dispatch.choose_loss(rows, target)
     if backend == "torch" or rows.shape[0] == 0:
-        loss, _ = reduce(*stock_losses(rows, targets), reduction)
+        loss = stock_loss.loss(rows, targets)
     elif is_compiling():
-        stats = torch.ops.fastgru.loss_rows(rows, *targets, backend)
-        loss, _ = reduce(stats[0], stats[1].detach(), reduction)
+        loss = torch.ops.fastgru.loss(rows, *targets, backend)[0]
+    elif rows.requires_grad and torch.is_grad_enabled():
+        loss = _Loss.apply(rows, targets, backend)
     else:
-        loss = _Loss.apply(rows, targets, reduction, backend)
+        loss = backends.load(backend).loss_forward(rows, targets)[0]
     return loss.view(target.shape) if reduction == "none" else loss
 
 
-def _gradient(
-    logits: Tensor, targets: Targets, stats: Tensor, scale: Tensor, backend: str
-) -> Tensor:
-    out = logits.new_empty(*logits.shape)
-    backends.load(backend).loss_backward(logits, targets, stats, scale, out)
-    return out
+def _save(ctx: Any, logits: Tensor, targets: Targets, backend: str, stats: Tensor) -> None:
+    ctx.options, ctx.backend = targets[2:], backend
+    ctx.save_for_backward(logits, stats, targets.classes, targets.lengths)
 
 
-def _second_order(logits: Tensor, targets: Targets, scale: Tensor) -> Tensor | None:
-    return reference.gradients(lambda rows: stock_losses(rows, targets)[:1], [logits], [scale])[0]
+def _differentiate(ctx: Any, grad: Tensor, eager: bool) -> Tensor | None:
+    logits, stats, *tensors = ctx.saved_tensors
+    targets = Targets(*tensors, *ctx.options)
+    if context.needs_reference((grad,)) if eager else torch.is_grad_enabled():
+        return reference.gradients(lambda x: [stock_loss.loss(x, targets)], [logits], [grad])[0]
+    if eager:
+        return backends.load(ctx.backend).loss_backward(logits, targets, stats, grad)
+    return _loss_backward(logits, stats, grad, *targets, ctx.backend)
 
 
 class _Loss(torch.autograd.Function):
+    """The operators without their cost per call."""
+
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Targets, reduction: str, backend: str) -> Tensor:
-        stats = backends.load(backend).loss_forward(logits, targets)
-        loss, count = reduce(stats[0], stats[1], reduction)
-        ctx.options, ctx.backend = targets[2:], backend
-        ctx.save_for_backward(logits, stats, count, targets.classes, targets.lengths)
+    def forward(ctx: Any, logits: Tensor, targets: Targets, backend: str) -> Tensor:
+        loss, stats = backends.load(backend).loss_forward(logits, targets)
+        _save(ctx, logits, targets, backend, stats)
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, stats, count, *tensors = ctx.saved_tensors
-        targets = Targets(*tensors, *ctx.options)
-        scale = (grad if count is None else grad / count).expand(logits.shape[0])
-        if context.needs_reference((grad,)):
-            return _second_order(logits, targets, scale), None, None, None
-        return _gradient(logits, targets, stats, scale, ctx.backend), None, None, None
+        return _differentiate(ctx, grad, eager=True), None, None
 
 
-@torch.library.custom_op("fastgru::loss_rows", mutates_args=())
-def _loss_rows(
-    logits: Tensor,
-    classes: Tensor,
-    lengths: Tensor | None,
-    steps: int,
-    ignore_index: int,
-    smoothing: float,
-    backend: str,
-) -> Tensor:
-    """The kernel's (4, rows) statistics. Gradients flow through the first, the losses, alone."""
-    targets = Targets(classes, lengths, steps, ignore_index, smoothing)
-    return backends.load(backend).loss_forward(logits, targets)
+@torch.library.custom_op(
+    "fastgru::loss",
+    mutates_args=(),
+    schema=f"(Tensor logits, {TARGETS_SCHEMA}, str backend) -> (Tensor, Tensor)",
+)
+def _loss(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return backends.load(rest[-1]).loss_forward(logits, Targets(*rest[:-1]))
 
 
-@_loss_rows.register_fake
-def _(logits: Tensor, *rest: Any) -> Tensor:
-    return logits.new_empty((4, logits.shape[0]), dtype=torch.float32)
+@_loss.register_fake
+def _(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    rows = logits.shape[0]
+    loss = logits.new_empty(Targets(*rest[:-1]).loss_shape(rows), dtype=torch.float32)
+    return loss, loss.new_empty(3 * rows + 1)
 
 
-@torch.library.custom_op("fastgru::loss_rows_backward", mutates_args=())
-def _loss_rows_backward(
-    logits: Tensor,
-    stats: Tensor,
-    scale: Tensor,
-    classes: Tensor,
-    lengths: Tensor | None,
-    steps: int,
-    ignore_index: int,
-    smoothing: float,
-    backend: str,
-) -> Tensor:
-    targets = Targets(classes, lengths, steps, ignore_index, smoothing)
-    return _gradient(logits, targets, stats, scale, backend)
+@torch.library.custom_op(
+    "fastgru::loss_backward",
+    mutates_args=(),
+    schema=f"(Tensor logits, Tensor stats, Tensor grad, {TARGETS_SCHEMA}, str backend) -> Tensor",
+)
+def _loss_backward(logits: Tensor, stats: Tensor, grad: Tensor, *rest: Any) -> Tensor:
+    return backends.load(rest[-1]).loss_backward(logits, Targets(*rest[:-1]), stats, grad)
 
 
-@_loss_rows_backward.register_fake
+@_loss_backward.register_fake
 def _(logits: Tensor, *rest: Any) -> Tensor:
     return logits.new_empty(logits.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    logits, classes, lengths, *ctx.options, ctx.backend = inputs
-    ctx.save_for_backward(logits, output, classes, lengths)
+def _setup(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    logits, *targets, backend = inputs
+    ctx.mark_non_differentiable(output[1])
+    _save(ctx, logits, Targets(*targets), backend, output[1])
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    logits, stats, *tensors = ctx.saved_tensors
-    targets = Targets(*tensors, *ctx.options)
-    if torch.is_grad_enabled():
-        return _second_order(logits, targets, grad[0]), *[None] * 6
-    return _loss_rows_backward(logits, stats, grad[0], *targets, ctx.backend), *[None] * 6
-
-
-_loss_rows.register_autograd(_differentiate, setup_context=_save)
+_loss.register_autograd(
+    lambda ctx, grad, _: (_differentiate(ctx, grad, eager=False), *[None] * 7), setup_context=_setup
+)

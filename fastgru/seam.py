@@ -61,6 +61,10 @@ class Targets(NamedTuple):
     steps: int
     ignore_index: int
     smoothing: float
+    reduction: str  # mean, sum or none
+
+    def loss_shape(self, rows: int) -> tuple[int, ...]:
+        return (rows,) if self.reduction == "none" else ()
 
 
 class ScanBackend(Protocol):
@@ -104,25 +108,29 @@ class ScanBackend(Protocol):
 
 
 class LossBackend(Protocol):
-    """Cross-entropy of each row of (rows, classes) logits, with any strides and one row or more."""
+    """Cross-entropy of (rows, classes) logits, with any strides and one row or more.
 
-    def loss_forward(self, logits: Tensor, targets: Targets) -> Tensor:
-        """Return float32 (4, rows): loss, live (1), maximum, shifted log-sum; zeros if masked."""
+    A loss is float32: a scalar or, without reduction, (rows,) with zeros where masked.
+    """
+
+    def loss_forward(self, logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+        """Return the loss and, for backward alone, float32 statistics of (3 * rows + 1,)."""
 
     def loss_backward(
-        self, logits: Tensor, targets: Targets, stats: Tensor, scale: Tensor, out: Tensor
-    ) -> None:
-        """Write each row's gradient times float32 `scale` (rows,), whose stride may be 0.
+        self, logits: Tensor, targets: Targets, stats: Tensor, grad: Tensor
+    ) -> Tensor:
+        """Return the logits' gradient, contiguous and of their dtype, given the loss's."""
 
-        `out` is contiguous, shaped and typed like the logits, and may be the logits themselves.
-        """
-
-    def product(
+    def linear_loss(
         self,
-        a: Tensor,
-        b: Tensor,
-        out: Tensor,
-        bias: Tensor | None = None,
-        accumulate: bool = False,
-    ) -> None:
-        """Set contiguous `out` (float32 or `a`'s dtype) to `a @ b + bias`, or add `a @ b` to it."""
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Targets,
+        scale: Tensor | None,
+        needs: Sequence[bool],
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """Return the loss of `F.linear(hidden, weight, bias)`, and float32 gradients as needed.
+
+        Without reduction, they are those of the rows' losses weighted by `scale` (rows,).
+        """

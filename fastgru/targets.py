@@ -1,12 +1,15 @@
-"""Checks the arguments that both losses share, and computes the loss with stock operators."""
+"""Checks the arguments that both losses share."""
 
-import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from fastgru.backends.reference import live_steps
 from fastgru.layout import Lengths, check_lengths, is_integer
 from fastgru.seam import Targets
+
+# The fields of `Targets`, as arguments of a registered operator.
+TARGETS_SCHEMA = (
+    "Tensor classes, Tensor? lengths, SymInt steps, SymInt ignore_index, float smoothing, "
+    "str reduction"
+)
 
 
 def check_targets(
@@ -41,39 +44,8 @@ def check_targets(
         steps = x.shape[1]
         lengths, _ = check_lengths(lengths, x.shape[0], steps, x.device)
     classes = target.flatten().long().contiguous()
-    return Targets(classes, lengths, steps, ignore_index, float(smoothing))
+    return Targets(classes, lengths, steps, ignore_index, float(smoothing), reduction)
 
 
 def as_rows(x: Tensor) -> Tensor:
     return x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)  # a matrix adds no autograd node
-
-
-def live_rows(targets: Targets) -> Tensor:
-    live = targets.classes != targets.ignore_index
-    if targets.lengths is None:
-        return live
-    return live & live_steps(targets.lengths, targets.steps).t().flatten()
-
-
-def stock_losses(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-    """Each row's loss and whether it is live, differentiable in every way that stock is."""
-    live = live_rows(targets)
-    logits = torch.where(live.unsqueeze(1), logits, 0)
-    losses = F.cross_entropy(
-        logits.to(torch.promote_types(logits.dtype, torch.float32)),
-        torch.where(live, targets.classes, targets.ignore_index),
-        ignore_index=targets.ignore_index,
-        label_smoothing=targets.smoothing,
-        reduction="none",
-    )
-    return losses, live
-
-
-def reduce(losses: Tensor, live: Tensor, reduction: str) -> tuple[Tensor, Tensor | None]:
-    """The reduced loss, and what a mean divided by."""
-    if reduction == "none":
-        return losses.clone(), None
-    if reduction == "sum":
-        return losses.sum(), None
-    count = live.sum().clamp_min(1)
-    return losses.sum() / count, count

@@ -111,15 +111,7 @@ struct Backward {
   Weights grad_weights[2];
 };
 
-// out = a @ b, plus `bias` on each row or, with `accumulate`, plus out itself.
-struct Product {
-  Matrix a, b, out;  // the rows of out are dense float32
-  Line bias = {};
-  bool accumulate = false;
-  float* row_sums = nullptr;  // if given, receives the sum of each row of a
-};
-
-enum Statistic { kLoss, kLive, kMaximum, kLogSum, kStatistics };
+enum Statistic { kLoss, kMaximum, kLogSum, kStatistics };
 
 struct Loss {
   Matrix logits;
@@ -128,12 +120,24 @@ struct Loss {
   float* statistics;  // (kStatistics, rows)
 };
 
+// The loss of `hidden @ weight.T + bias`. Only the live rows are listed.
+struct LinearLoss {
+  Matrix hidden, weight;
+  Line bias;
+  const Index* classes;
+  float smoothing;
+  const float* scales;  // of each row's loss, in the gradients
+  float* losses;        // to fill, like the dense float32 gradients that are present
+  Matrix grad_hidden, grad_weight;
+  float* grad_bias;
+};
+
 struct Kernels {
   void (*scan_forward)(const Layer&, const Forward&, int threads);
   void (*scan_backward)(const Layer&, const Backward&, int threads);
-  void (*product)(const Product&, int threads);
   void (*loss_forward)(const Loss&, int threads);
-  void (*loss_backward)(const Loss&, const Line& scale, const Matrix& out, int threads);
+  void (*loss_backward)(const Loss&, const float* scales, const Matrix& out, int threads);
+  void (*linear_loss)(const LinearLoss&, int threads);
 };
 
 }  // namespace fastgru

@@ -66,7 +66,6 @@ inline void loss_forward(const Loss& loss, int threads) {
         shortfall = (1 - loss.smoothing) * shortfall + loss.smoothing * mean;
       }
       found[kLoss] = log_sum + shortfall;
-      found[kLive] = 1;
       found[kMaximum] = top;
       found[kLogSum] = log_sum;
     }
@@ -74,7 +73,7 @@ inline void loss_forward(const Loss& loss, int threads) {
   });
 }
 
-inline void loss_backward(const Loss& loss, const Line& scales, const Matrix& out, int threads) {
+inline void loss_backward(const Loss& loss, const float* scales, const Matrix& out, int threads) {
   const Index rows = loss.logits.rows.size, classes = loss.logits.columns();
   const float spread = loss.smoothing / classes, hit = 1 - loss.smoothing + spread;
   for_each_row(loss.logits, threads, [&](Index row, const Line& logits) INLINE_LAMBDA {
@@ -83,7 +82,7 @@ inline void loss_backward(const Loss& loss, const Line& scales, const Matrix& ou
     if (target < 0) return clear(grads, 0, classes);
     const float top = loss.statistics[kMaximum * rows + row];
     const float log_sum = loss.statistics[kLogSum * rows + row];
-    const float scale = load(scales, row, 1)[0];
+    const float scale = scales[row];
     const auto gradient = [&](Index at, Index count, float label) INLINE_LAMBDA {
       return (Math::exp(load(logits, at, count) - top - log_sum) - label) * scale;
     };

@@ -7,7 +7,7 @@
 #include <numeric>
 #include <vector>
 
-#include "tensor.h"
+#include "targets.h"
 
 namespace fastgru {
 
@@ -186,64 +186,77 @@ void scan_backward(nb::handle x, nb::handle weights, Index directions, nb::handl
   launch(&Kernels::scan_backward, threads, scan.layer, io);
 }
 
-void product(nb::handle left, nb::handle right, nb::handle result, nb::handle bias, bool accumulate,
-             int threads) {
-  const Tensor a(left, "a"), b(right, "b"), out(result, "out");
-  const Index rows = a.size(0), depth = a.size(1), columns = b.size(1);
-  const Product p = {a.shaped({rows, depth}).matrix(), b.shaped({depth, columns}).matrix(),
-                     out.required().shaped({rows, columns}).holding<float>().result().matrix(),
-                     Tensor(bias, "bias").shaped({columns}).line(), accumulate};
-  launch(&Kernels::product, threads, p);
+void loss_forward(nb::handle input, nb::handle wanted, nb::handle statistics, nb::handle result,
+                  int threads) {
+  const Tensor logits(input, "logits");
+  const Targets targets(wanted, logits.size(0), logits.size(1));
+  const Loss loss = targets.loss(logits, statistics);
+  launch(&Kernels::loss_forward, threads, loss);
+  loss.statistics[kStatistics * targets.rows] = targets.divisor;
+  targets.reduce(loss.statistics, result);
 }
 
-// A loss's arguments, checked, with the class of each row or -1 where it is masked.
-class Rows {
- public:
-  Loss loss;
-
-  Rows(nb::handle input, nb::handle target, nb::handle limits, Index steps, Index ignored,
-       float smoothing, nb::handle statistics) {
-    const Tensor logits(input, "logits"), lengths(limits, "lengths");
-    const Index rows = logits.size(0), classes = logits.size(1);
-    if (steps < 1 || rows % steps) throw std::invalid_argument("the steps do not divide the rows");
-    const Index* const given = Tensor(target, "target").required().shaped({rows}).data<Index>();
-    const Index* const length = lengths.shaped({rows / steps}).data<Index>();
-    classes_.assign(rows, -1);
-    for (Index first = 0, sequence = 0; first < rows; first += steps, ++sequence)
-      for (Index step = 0; step < (length ? min(steps, length[sequence]) : steps); ++step) {
-        const Index wanted = given[first + step];
-        if (wanted == ignored) continue;
-        if (wanted < 0 || wanted >= classes)
-          throw std::out_of_range("target " + std::to_string(wanted) + " is out of bounds for " +
-                                  std::to_string(classes) + " classes");
-        classes_[first + step] = wanted;
-      }
-    loss = {
-        logits.shaped({rows, classes}).matrix(), classes_.data(), smoothing,
-        Tensor(statistics, "the statistics").required().shaped({kStatistics, rows}).data<float>()};
-  }
-
- private:
-  std::vector<Index> classes_;
-};
-
-void loss_forward(nb::handle logits, nb::handle target, nb::handle lengths, Index steps,
-                  Index ignored, float smoothing, nb::handle statistics, int threads) {
-  const Rows rows(logits, target, lengths, steps, ignored, smoothing, statistics);
-  launch(&Kernels::loss_forward, threads, rows.loss);
-}
-
-void loss_backward(nb::handle logits, nb::handle target, nb::handle lengths, Index steps,
-                   Index ignored, float smoothing, nb::handle statistics, nb::handle scale,
+void loss_backward(nb::handle input, nb::handle wanted, nb::handle statistics, nb::handle grad,
                    nb::handle result, int threads) {
-  const Rows rows(logits, target, lengths, steps, ignored, smoothing, statistics);
-  const Matrix& like = rows.loss.logits;
-  const Tensor gradient(result, "the logits' gradient");
-  const Matrix out = gradient.required().shaped({like.rows.size, like.columns()}).result().matrix();
-  if (out.first.type != like.first.type) gradient.fail("has the wrong dtype");
-  const Line scales =
-      Tensor(scale, "the loss's gradient").required().shaped({like.rows.size}).line();
-  launch(&Kernels::loss_backward, threads, rows.loss, scales, out);
+  const Tensor logits(input, "logits"), gradient(result, "the logits' gradient");
+  const Targets targets(wanted, logits.size(0), logits.size(1));
+  const Loss loss = targets.loss(logits, statistics);
+  const Matrix out = gradient.required().shaped({targets.rows, logits.size(1)}).result().matrix();
+  if (gradient.type() != logits.type()) gradient.fail("has the wrong dtype");
+  const std::vector<float> scales = targets.scales(Tensor(grad, "the loss's gradient").required());
+  launch(&Kernels::loss_backward, threads, loss, scales.data(), out);
+}
+
+void linear_loss(nb::handle input, nb::handle weights, nb::handle bias, nb::handle wanted,
+                 nb::handle scale, nb::handle result, nb::handle grad_input,
+                 nb::handle grad_weights, nb::handle grad_biases, int threads) {
+  const Tensor hidden(input, "hidden"), weight(weights, "weight");
+  const Index rows = hidden.size(0), features = hidden.size(1), classes = weight.size(0);
+  const Tensor grad_hidden(grad_input, "hidden's gradient"),
+      grad_bias(grad_biases, "bias's gradient");
+  const Tensor grad_weight(grad_weights, "weight's gradient");
+  const Targets targets(wanted, rows, classes);
+  std::vector<float> scales = targets.scales(Tensor(scale, "the loss's gradient")), losses(rows);
+  LinearLoss layer = {
+      .hidden = hidden.shaped({rows, features}).matrix(),
+      .weight = weight.shaped({classes, features}).matrix(),
+      .bias = Tensor(bias, "bias").shaped({classes}).line(),
+      .classes = targets.classes.data(),
+      .smoothing = targets.smoothing,
+      .scales = scales.data(),
+      .losses = losses.data(),
+      .grad_hidden = grad_hidden.shaped({rows, features}).holding<float>().result().matrix(),
+      .grad_weight = grad_weight.shaped({classes, features}).holding<float>().result().matrix(),
+      .grad_bias = grad_bias.shaped({classes}).data<float>()};
+
+  // Masked rows are dropped: the kernel reaches the others through tables.
+  std::vector<Index> kept_classes, sources, destinations;
+  if (targets.live < rows) {
+    for (Index row = 0; row < rows; ++row) {
+      if (targets.classes[row] < 0) {
+        if (grad_hidden) std::fill_n(layer.grad_hidden.row(row).floats(), features, 0.0f);
+        continue;
+      }
+      scales[sources.size()] = scales[row];
+      kept_classes.push_back(targets.classes[row]);
+      sources.push_back(layer.hidden.rows[row]);
+      destinations.push_back(row * features);
+    }
+    layer.classes = kept_classes.data();
+    layer.hidden.rows = {targets.live, 0, sources.data()};
+    layer.grad_hidden.rows = {targets.live, 0, destinations.data()};
+  }
+  if (targets.live) {
+    launch(&Kernels::linear_loss, threads, layer);
+  } else {
+    for (const Tensor& grad : {grad_weight, grad_bias})
+      if (grad) std::fill_n(grad.data<float>(), grad.count(), 0.0f);
+  }
+  for (Index row = rows, kept = targets.live; row > kept;) {
+    --row;
+    losses[row] = targets.classes[row] < 0 ? 0 : losses[--kept];
+  }
+  targets.reduce(losses.data(), result);
 }
 
 // A float32 tensor in scratch memory, which goes back to the thread that lets go of it.
@@ -273,9 +286,9 @@ NB_MODULE(_cpu, module) {
 
   define(module, "scan_forward", scan_forward);
   define(module, "scan_backward", scan_backward);
-  define(module, "product", product);
   define(module, "loss_forward", loss_forward);
   define(module, "loss_backward", loss_backward);
+  define(module, "linear_loss", linear_loss);
   module.def("recycled", recycled);
   module.def("available_threads", available_threads);
   module.def("instruction_sets", [] {

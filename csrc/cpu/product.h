@@ -10,6 +10,14 @@ namespace fastgru::FASTGRU_ISA {
 constexpr Index kBlockDepth = 256, kBlockColumns = 384, kBlockRows = 96;
 constexpr Index kProductWorkPerThread = 1 << 18;  // multiply-adds that repay waking a thread
 
+// out = a @ b, plus `bias` on each row or, with `accumulate`, plus out itself.
+struct Product {
+  Matrix a, b, out;  // the rows of out are dense float32
+  Line bias = {};
+  bool accumulate = false;
+  float* row_sums = nullptr;  // if given, receives the sum of each row of a
+};
+
 struct Range {
   Index begin, end;
 
@@ -26,6 +34,15 @@ inline Range share(Index total, Index index, Index parts, Index grain = 1) {
 // The size of the fewest equal blocks, in multiples of `grain`, of at most `most`.
 inline Index even_block(Index total, Index most, Index grain = 1) {
   return round_up(ceil_div(total, ceil_div(total, most)), grain);
+}
+
+FASTGRU_INLINE Matrix dense(float* data, Index rows, Index columns) {
+  return {{data, Type::float32, {columns, 1}}, {rows, columns}};
+}
+
+inline void add_to(float* target, const float* source, Index count) {
+  for (Index i = 0; i < count; i += kLanes)
+    store(target + i, load(target + i, count - i) + load(source + i, count - i), count - i);
 }
 
 inline void add_row_sums(const float* packed, Index count, Index depth, float* sums, bool first) {
@@ -105,21 +122,17 @@ inline void multiply_by_depth(const Product& p, int threads, float* memory) {
     Product part = p;
     if (thread) {
       float* own = partials.as<float>() + (thread - 1) * part_floats;
-      part = {p.a, p.b, {{own, Type::float32, {columns, 1}}, {rows, columns}}};
+      part = {p.a, p.b, dense(own, rows, columns)};
       part.row_sums = p.row_sums ? own + rows * columns : nullptr;
     }
     multiply_part(part, {0, rows}, {0, columns}, share(depth, thread, threads),
                   memory + thread * kProductFloats);
   });
-  const auto add = [](float* target, const float* source, Index count) {
-    for (Index i = 0; i < count; i += kLanes)
-      store(target + i, load(target + i, count - i) + load(source + i, count - i), count - i);
-  };
   for (int thread = 1; thread < threads; ++thread) {
     const float* own = partials.as<float>() + (thread - 1) * part_floats;
     for (Index row = 0; row < rows; ++row)
-      add(p.out.row(row).floats(), own + row * columns, columns);
-    if (p.row_sums) add(p.row_sums, own + rows * columns, rows);
+      add_to(p.out.row(row).floats(), own + row * columns, columns);
+    if (p.row_sums) add_to(p.row_sums, own + rows * columns, rows);
   }
 }
 

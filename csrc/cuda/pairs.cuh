@@ -44,6 +44,9 @@ FASTGRU_INLINE Pair unpack(Packed packed) {
   return {from_bits(word), from_bits(packed.at[kPairWords - 1])};
 }
 
+FASTGRU_INLINE float to_float(Element element) { return unpack({{element}}).first; }
+FASTGRU_INLINE Element to_element(float value) { return pack({value, 0.0f}).at[0]; }
+
 // Stored words as mma takes them.
 template <int N>
 FASTGRU_INLINE Words<N> as_operand(Words<N> words) {
@@ -54,7 +57,7 @@ FASTGRU_INLINE Words<N> as_operand(Words<N> words) {
   return words;
 }
 
-// Both keep NaN, take infinities to their limits, and are good to about 1e-5, relatively.
+// Both keep NaN, take infinities to their limits, and are good to about 1e-6, relatively.
 struct Math {
   static constexpr float kLog2E = 1.4426950408889634f;
 
@@ -64,8 +67,9 @@ struct Math {
 
   static FASTGRU_INLINE float tanh(float x) {
     const float far = 1.0f - 2.0f * reciprocal(1.0f + power_of_two(2.0f * kLog2E * x));
-    const float near = x - x * x * x * (1.0f / 3.0f);  // where `far` cancels
-    return x * x < 1.0f / 256.0f ? near : far;
+    const float square = x * x;  // near zero `far` cancels, and Taylor's series takes over
+    const float series = -1.0f / 3 + square * (2.0f / 15 + square * (-17.0f / 315));
+    return square < 1.0f / 16 ? x + x * square * series : far;
   }
 
   static FASTGRU_INLINE Pair sigmoid(Pair x) { return {sigmoid(x.first), sigmoid(x.second)}; }

@@ -5,7 +5,7 @@
 // and its rows g and g + 8 for units 2g and 2g + 1. Then a lane's data are neighbours in memory.
 #pragma once
 
-#include "tile.cuh"
+#include "cluster.cuh"
 
 namespace fastgru {
 

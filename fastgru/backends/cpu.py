@@ -116,19 +116,30 @@ def scan_backward(
     return grad_x, grad_h0, grad_weights
 
 
-def loss_forward(logits: Tensor, targets: Targets) -> Tensor:
-    stats = logits.new_empty((4, logits.shape[0]), dtype=torch.float32)
-    extension.loss_forward(logits, *targets, stats, get_num_threads())
-    return stats
+def loss_forward(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
+    rows = logits.shape[0]
+    stats = logits.new_empty(3 * rows + 1, dtype=torch.float32)
+    loss = stats.new_empty(targets.loss_shape(rows))
+    extension.loss_forward(logits, targets, stats, loss, get_num_threads())
+    return loss, stats
 
 
-def loss_backward(
-    logits: Tensor, targets: Targets, stats: Tensor, scale: Tensor, out: Tensor
-) -> None:
-    extension.loss_backward(logits, *targets, stats, scale, out, get_num_threads())
+def loss_backward(logits: Tensor, targets: Targets, stats: Tensor, grad: Tensor) -> Tensor:
+    out = logits.new_empty(*logits.shape)
+    extension.loss_backward(logits, targets, stats.contiguous(), grad, out, get_num_threads())
+    return out
 
 
-def product(
-    a: Tensor, b: Tensor, out: Tensor, bias: Tensor | None = None, accumulate: bool = False
-) -> None:
-    extension.product(a, b, out, bias, accumulate, get_num_threads())
+def linear_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Targets,
+    scale: Tensor | None,
+    needs: Sequence[bool],
+) -> tuple[Tensor, list[Tensor | None]]:
+    loss = hidden.new_empty(targets.loss_shape(hidden.shape[0]), dtype=torch.float32)
+    shapes = zip((hidden.shape, weight.shape, weight.shape[:1]), needs, strict=True)
+    grads = [loss.new_empty(*shape) if needed else None for shape, needed in shapes]
+    extension.linear_loss(hidden, weight, bias, targets, scale, loss, *grads, get_num_threads())
+    return loss, grads

@@ -4,14 +4,13 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
 from fastgru.backends import cpu
-from fastgru.dispatch import context
+from fastgru.dispatch import context, gpu
 from fastgru.seam import Call, Layout, Route
 
 BACKENDS = ("auto", "torch", "cpu", "triton", "cuda")
@@ -74,20 +73,10 @@ def _fall_back(reason: str, requested: str, kernel: str = "") -> Route:
 
 
 @context.constant_when_compiled
-def _tf32(is_cell: bool) -> bool:
-    """Stock's cell follows the matmul flag, and its GRU follows cuDNN's."""
-    backends: Any = torch.backends
-    flags = backends.cudnn.rnn if backends.cudnn.enabled and not is_cell else backends.cuda.matmul
-    return bool(flags.fp32_precision == "tf32")
-
-
-@context.constant_when_compiled
 def _gpu_problem(
     device: torch.device, dtype: torch.dtype, requested: str, tf32: bool
 ) -> str | None:
     """Why no GPU kernel can serve a call of any size, if none can."""
-    from fastgru.dispatch import gpu
-
     call = Call(device, dtype, 1, 1, 1, 1, 1, False, False, tf32, needs_kernel=True)
     route = gpu.choose(call, requested)
     return route.reason if route.backend == "torch" else None
@@ -106,8 +95,6 @@ def choose_kernel(
     """The route of a call that `_refusal` has passed."""
     if x.is_cpu and requested in _ON_CPU:
         return _CPU
-    from fastgru.dispatch import gpu
-
     sizes = (layout.steps, layout.batch, x.shape[-1], weights[1].shape[1], directions)
     ragged = layout.lengths is not None
     call = Call(x.device, x.dtype, *sizes, ragged, training, tf32, needs_kernel)
@@ -140,7 +127,7 @@ def choose(
     if reason is None and x.is_cpu and requested in _ON_CPU:
         return _CPU
     if reason is None:
-        tf32 = x.is_cuda and x.dtype is torch.float32 and _tf32(is_cell)
+        tf32 = x.is_cuda and x.dtype is torch.float32 and context.allows_tf32(is_cell)
         if not is_compiling():
             arguments = (requested, training, tf32, beyond_stock)
             return choose_kernel(x, weights, directions, layout, *arguments)

@@ -33,6 +33,16 @@ def _exporting() -> bool:
     return is_exporting()  # when traced, torch 2.11 says yes for every compiled call
 
 
+@constant_when_compiled
+def allows_tf32(is_cell: bool) -> bool:
+    """Stock's cell follows the matmul flag, and its GRU follows cuDNN's.
+
+    Reading them through `torch.backends` takes as long as a launch.
+    """
+    flag = "rnn" if torch._C._get_cudnn_enabled() and not is_cell else "matmul"
+    return torch._C._get_fp32_precision_getter("cuda", flag) == "tf32"
+
+
 def _intercepted() -> bool:
     # The flag is quick to read but covers all threads; a pre-dispatch mode is not on the stack.
     return _len_torch_dispatch_stack() > 0 or (

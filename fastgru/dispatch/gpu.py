@@ -11,7 +11,13 @@ import torch
 from fastgru.dispatch import table
 from fastgru.seam import Call, Route
 
-BACKEND_OF = {"resident": "triton", "stepped": "triton", "grid": "triton", "cluster": "cuda"}
+BACKEND_OF = {
+    "resident": "triton",
+    "stepped": "triton",
+    "grid": "triton",
+    "rowwise": "cuda",
+    "cluster": "cuda",
+}
 KERNELS = tuple(BACKEND_OF)
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -51,10 +57,10 @@ def problem(call: Call, kernel: str) -> str | None:
         return why
     from fastgru.backends import triton
 
-    if kernel != "cluster":
+    if BACKEND_OF[kernel] == "triton":
         return triton.problem(call, kernel)
     cuda = importlib.import_module("fastgru.backends.cuda")
-    return triton.problem(call, "stepped") or cuda.problem(call)
+    return triton.problem(call, "stepped") or cuda.problem(call, kernel)
 
 
 @functools.cache

@@ -62,6 +62,20 @@ def running(kernel: str, precision: str) -> Iterator[None]:
         yield
 
 
+def _flattened(module: nn.GRU) -> nn.GRU:
+    """cuDNN takes bfloat16, but PyTorch leaves such weights apart and copies them at each call."""
+    dtypes = torch.backends.cudnn.CUDNN_TENSOR_DTYPES
+    known = torch.bfloat16 in dtypes
+    if (torch.backends.cudnn.version() or 0) >= 91300:  # the first that does
+        dtypes.add(torch.bfloat16)
+    try:
+        module.flatten_parameters()
+    finally:
+        if not known:
+            dtypes.discard(torch.bfloat16)
+    return module
+
+
 class Workload:
     """A module with its arguments and incoming gradients. Starts as stock; see `variant`."""
 
@@ -71,7 +85,7 @@ class Workload:
         place: dict[str, Any] = {"dtype": dtype, "device": device}
         self.case = case
         sizes = (case.input_size, case.hidden, case.layers, case.bias)
-        self.module = nn.GRU(*sizes, bidirectional=case.directions == 2, **place)
+        self.module = _flattened(nn.GRU(*sizes, bidirectional=case.directions == 2, **place))
         self.lengths = torch.randint(1, steps + 1, (batch,))
         self.lengths[batch // 2] = steps
         self.device_lengths = self.lengths.to(device)
@@ -93,7 +107,7 @@ class Workload:
     def variant(self, ours: bool = False, dtype: torch.dtype | None = None) -> "Workload":
         """The same numbers on our module, or in another dtype."""
         other, dtype = copy.copy(self), dtype or self.x.dtype
-        other.module = copy.deepcopy(self.module).to(dtype)  # which also flattens the weights
+        other.module = _flattened(copy.deepcopy(self.module).to(dtype))
         if ours:
             fastgru.convert(other.module)
         other.x = self.x.detach().to(dtype).requires_grad_()

@@ -49,9 +49,9 @@ int main(int, char** arguments) {
   const Loss loss = {
       {forward.output.first, {positions, 2 * hidden}}, classes.data(), 0.1f, statistics.data()};
   const Matrix grad = tensor(false, positions, 2 * hidden);
-  float one = 1;
+  const std::vector<float> ones(positions, 1);
   baseline::kernels.loss_forward(loss, threads);
-  baseline::kernels.loss_backward(loss, {&one, Type::float32, {positions, 0}}, grad, threads);
+  baseline::kernels.loss_backward(loss, ones.data(), grad, threads);
 
   const Backward backward = {{grad.first, batch * 2 * hidden, 2 * hidden},
                              {},

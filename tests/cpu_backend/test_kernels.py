@@ -66,16 +66,35 @@ def test_recycled_memory_is_never_shared_by_two_graphs():
     assert_close(found, gradients([stock(x.double())[1] for x in inputs], stock.parameters()))
 
 
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (1, 300, 900), (203, 517, 431), (9, 5000, 21)])
-@pytest.mark.parametrize("strides", ["dense", "transposed", "strided"])
-def test_product(instruction_set, threads, sizes, strides):
-    rows, depth, columns = sizes
-    a, b, bias = torch.randn(rows, depth), torch.randn(depth, columns), torch.randn(columns)
-    out = torch.full((rows, columns), float("nan"))
-    cpu.product(restride(a, strides), restride(b, strides), out, bias)
-    assert_close(out, a.double() @ b.double() + bias)
-    cpu.product(a, b.bfloat16(), out, accumulate=True)
-    assert_close(out, a.double() @ (b.double() + b.bfloat16()) + bias)
+LAYERS = {  # rows, features, classes
+    "fewer rows than threads": (2, 1, 2),
+    "one row": (1, 300, 900),
+    "deep": (9, 5000, 21),
+    "blocks": (203, 517, 431),
+    "shared chunks": (1100, 13, 5501),
+    "own chunks": (5003, 19, 3),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(
+    ("strides", "masked", "frozen"),
+    [("dense", False, False), ("transposed", True, False), ("strided", True, True)],
+)
+def test_linear_loss(instruction_set, threads, layer, strides, masked, frozen):
+    rows, features, classes = LAYERS[layer]
+    values = torch.randn(rows, features), torch.randn(classes, features) / features**0.5
+    hidden, weight = (restride(tensor, strides) for tensor in values)
+    bias, target = torch.randn(classes), torch.randint(classes, (rows,))
+    if masked:
+        target[1::5] = -100
+    inputs = [hidden.requires_grad_(), weight.requires_grad_(not frozen), bias.requires_grad_()]
+    exact = [double(tensor) for tensor in inputs]
+    loss = fastgru.linear_cross_entropy(hidden, weight, target, bias, reduction="none")
+    expected = stock_loss(torch.nn.functional.linear(*exact), target, reduction="none")
+    found = gradients([loss], [tensor for tensor in inputs if tensor.requires_grad])
+    wanted = gradients([expected], [tensor for tensor in exact if tensor.requires_grad])
+    assert_close([loss, *found], [expected, *wanted])
 
 
 @pytest.mark.parametrize("classes", [3, 67, 4099])
@@ -106,16 +125,15 @@ def test_tanh_is_accurate_at_every_scale(instruction_set):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_sixteen_bit_conversions_match_pytorch(instruction_set, dtype):
-    every = torch.arange(-(2**15), 2**15).short().view(dtype).unsqueeze(0)
-    widened = torch.empty(every.shape)
-    cpu.product(torch.ones(1, 1), every, widened)
-    torch.testing.assert_close(widened, every.float(), rtol=0, atol=0, equal_nan=True)
+    def hand_on(values, result_dtype):
+        """A row that takes no step hands its state on, in the dtype of h_n."""
+        state, lengths = values.view(1, -1, 1), torch.zeros(len(values)).long()
+        x, h_n = torch.zeros_like(state), torch.zeros_like(state, dtype=result_dtype)
+        weights = [state.new_zeros(3, 1)] * 2
+        cpu.extension.scan_forward(x, state, weights, 1, lengths, None, x, h_n, 0, None, 1)
+        torch.testing.assert_close(h_n, state.to(result_dtype), rtol=0, atol=0, equal_nan=True)
 
-    # A row that takes no step hands its state on, rounded to the output's dtype.
-    exact = widened[0, :-1]
-    values = torch.cat([exact, exact / 2 + widened[0, 1:] / 2, torch.randn(9999) * 1e5])
-    weights, lengths = [torch.zeros(3, 1)] * 2, torch.zeros(len(values)).long()
-    state = values.view(1, -1, 1)
-    x, rounded = torch.zeros_like(state), torch.zeros_like(state, dtype=dtype)
-    cpu.extension.scan_forward(x, state, weights, 1, lengths, None, x, rounded, 0, None, 1)
-    torch.testing.assert_close(rounded, state.to(dtype), rtol=0, atol=0, equal_nan=True)
+    every = torch.arange(-(2**15), 2**15).short().view(dtype)
+    hand_on(every, torch.float32)
+    exact = every.float()
+    hand_on(torch.cat([exact, exact[:-1] / 2 + exact[1:] / 2, torch.randn(9999) * 1e5]), dtype)

@@ -23,13 +23,14 @@ def valid_calls():
     layout = [1, torch.tensor([4, 0, 2]), torch.zeros(4, 3).bool()]
     output, state, saved = new(4, 3, 6), new(1, 3, 6), new(1, 5, 12, 6)
     grads = [new(4, 3, 5), new(1, 3, 6), [new(w.shape) for w in weights]]
-    rows = [new(6, 7), 6 - torch.arange(6), torch.tensor([3, 1]), 3, -100, 0.1, new(4, 6)]
+    targets = [6 - torch.arange(6), torch.tensor([3, 1]), 3, -100, 0.1, "none"]
+    layer = [new(6, 4), new(7, 4), new(7)]
     return {
         "scan_forward": [x, state, weights, *layout, output, new(1, 3, 6), 0, saved],
         "scan_backward": [x, weights, *layout, saved, output, state, *grads],
-        "product": [new(3, 4), new(4, 5), new(3, 5), new(5), False],
-        "loss_forward": rows,
-        "loss_backward": [*rows, new(6), new(6, 7)],
+        "loss_forward": [new(6, 7), targets, new(19), new(6)],
+        "loss_backward": [new(6, 7), targets, new(19), new(6), new(6, 7)],
+        "linear_loss": [*layer, targets, new(6), new(6), *map(torch.empty_like, layer)],
     }
 
 
@@ -82,8 +83,9 @@ def test_packed_lengths_are_right_or_refused(lengths):
 
 
 def test_an_expanded_result_is_refused():
+    *arguments, out = valid_calls()["loss_backward"]
     with pytest.raises(RuntimeError, match="not contiguous"):
-        cpu.product(torch.ones(3, 4), torch.ones(4, 5), torch.ones(1).expand(3, 5))
+        cpu.extension.loss_backward(*arguments, torch.ones(1).expand_as(out), 1)
 
 
 @pytest.mark.skipif(SANITIZED, reason="AddressSanitizer ends the process instead")
@@ -111,6 +113,7 @@ def test_ten_thousand_calls_leak_nothing():
         for _ in range(calls):
             output, _ = module(x, lengths=[2, 0, 1, 2])
             fastgru.masked_cross_entropy(output, target).backward()
+            fastgru.linear_cross_entropy(x, module.weight_ih_l0, target).backward()
         gc.collect()
         counters = mallinfo().counters
         return counters[4] + counters[7], sys.getallocatedblocks()  # mapped and heap bytes

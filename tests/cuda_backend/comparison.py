@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import fastgru
 from fastgru.dispatch import gpu
+from fastgru.tools import gpu_cases
 from tests.cuda_backend.emulation import emulate
 
 FEATURES = 5
@@ -22,21 +23,32 @@ class Case(NamedTuple):
     steps: int = 3
     batch: int = 3
     options: str = ""  # any of: both lengths packed reset bare (no bias, h0 or loss on the output)
+    kernel: str = "cluster"
 
     def __str__(self):
-        return "-".join([str(self.dtype)[6:], *map(str, self[1:4]), *self.options.split()])
+        return "-".join(
+            [self.kernel, str(self.dtype)[6:], *map(str, self[1:4]), *self.options.split()]
+        )
 
 
 @contextlib.contextmanager
 def emulated_card(**how):
-    """Emulation with TF32 on, as it is by default on a card."""
+    """Emulation, in which CPU tensors follow cuDNN's TF32 flag."""
     choose = gpu.choose
 
     def choose_tf32(call, requested):
-        return choose(call._replace(tf32=call.dtype == torch.float32), requested)
+        tf32 = torch.backends.cudnn.rnn.fp32_precision == "tf32"
+        return choose(call._replace(tf32=tf32 and call.dtype == torch.float32), requested)
 
     with emulate(**how), mock.patch.object(gpu, "choose", choose_tf32):
         yield torch.device("cpu")
+
+
+@contextlib.contextmanager
+def running(kernel):
+    """On a card, float32 means TF32 for the cluster kernel alone."""
+    with gpu_cases.running(kernel, "tf32" if kernel == "cluster" else "float32"):
+        yield
 
 
 @contextlib.contextmanager
@@ -75,7 +87,7 @@ class Problem:
             self.x[dead] = torch.nan
 
     def ours(self, device):
-        with fastgru.backend("cuda"), nan_in_new_tensors():
+        with running(self.case.kernel), nan_in_new_tensors():
             return self._run(fastgru.GRU, self._whole_batch, self.case.dtype, device)
 
     def stock(self, dtype):
@@ -133,13 +145,16 @@ class Problem:
         """The results whose error against float64 is over twice stock's, with both errors.
 
         TF32 has float16's digits. Stock's error on a few numbers can be near zero by luck, so it
-        counts as at least that of one rounding.
+        counts as at least that of one rounding. True float32 must be within 1e-5.
         """
         dtype = torch.float16 if self.case.dtype == torch.float32 else self.case.dtype
         ours, exact, stock = self.ours(device), self.stock(torch.float64), self.stock(dtype)
         rounding, found = torch.finfo(dtype).eps / 2, {}
         for name, right in exact.items():
             error, stocks = (float((r[name] - right).norm()) for r in (ours, stock))
-            if not error <= 2 * max(stocks, rounding * float(right.norm())):
+            limit = 2 * max(stocks, rounding * float(right.norm()))
+            if self.case.dtype == torch.float32 and self.case.kernel == "rowwise":
+                limit = 1e-5 * float(right.norm())
+            if not error <= limit:
                 found[name] = (error, stocks)
         return found

@@ -22,25 +22,25 @@ BUILDS = [
     for arch in SHARED_LIMITS
     for dtype in FORMATS
     for hidden in SIZES
-    if hidden <= max_hidden(dtype, arch)
+    if hidden <= max_hidden("cluster", dtype, arch)
     and (dtype != bfloat16 or hidden in (128, 256, 511, 512))  # it differs only in conversions
     and (dtype != bfloat16 or hidden > 256 or arch in (80, 90))
     and (dtype == float32 or hidden not in (254, 255))
 ]
-SMALL = walk_variant("forward", float16, 32)
+SMALL = walk_variant("cluster", "forward", float16, 32)
 
 
 def reported(what, log):
     return int(re.search(rf"(\d+) {what}", log)[1])
 
 
-def time_loop(compiled, directory):
-    """The loop around every mma: each instruction's text and scheduling bits."""
+def time_loop(compiled, directory, product="HMMA"):
+    """The loop around every product: each instruction's text and scheduling bits."""
     file = directory / "kernel.cubin"
     file.write_bytes(compiled.cubin)
     command = [triton.knobs.nvidia.nvdisasm.path, "-c", "-hex", file]
     text = subprocess.check_output(command, text=True)
-    first, last = text.index("HMMA"), text.rindex("HMMA")
+    first, last = text.index(product), text.rindex(product)
     for jump in re.finditer(r"BRA.*`\((\S+)\).*\n.*", text[last:]):
         if (top := text.index(f"\n{jump[1]}:")) < first:
             lines = re.findall(r"\*/ +(\S.*);.*\n +/\* (0x\w+)", text[top : last + jump.end()])
@@ -48,11 +48,12 @@ def time_loop(compiled, directory):
     raise AssertionError("no loop holds the products")
 
 
-def spills_in_time_loop(compiled, directory):
+def spills_in_time_loop(compiled, directory, product="HMMA"):
     """Loading the weights may spill, once."""
     if not reported("bytes stack frame", compiled.log):
         return []
-    return [line for line, _ in time_loop(compiled, directory) if re.search(r"\b(LDL|STL)", line)]
+    loop = time_loop(compiled, directory, product)
+    return [line for line, _ in loop if re.search(r"\b(LDL|STL)", line)]
 
 
 def waits_for_loads(loop):
@@ -65,14 +66,14 @@ def waits_for_loads(loop):
 
 
 def test_spills_in_the_time_loop_are_seen(tmp_path):
-    crowded = walk_variant("forward", float32, 128)._replace(shared_fragments=0)
+    crowded = walk_variant("cluster", "forward", float32, 128)._replace(shared_fragments=0)
     assert spills_in_time_loop(compiler.compile_variant(crowded, 90), tmp_path)
 
 
 @pytest.mark.parametrize(("arch", "dtype", "hidden"), BUILDS, ids=str)
 def test_both_walks_fit_without_spills_or_stalls(arch, dtype, hidden, tmp_path):
     for source in ("forward", "backward"):
-        variant = walk_variant(source, dtype, hidden)
+        variant = walk_variant("cluster", source, dtype, hidden)
         compiled = compiler.compile_variant(variant, arch)
         log = compiled.log
         assert "warning" not in log
@@ -81,6 +82,18 @@ def test_both_walks_fit_without_spills_or_stalls(arch, dtype, hidden, tmp_path):
         assert reported("bytes smem", log) + variant.dynamic_shared_bytes <= SHARED_LIMITS[arch]
         if (arch, dtype) == (90, bfloat16) and hidden % 128 == 0:
             assert waits_for_loads(time_loop(compiled, tmp_path)) == []
+
+
+@pytest.mark.parametrize("arch", SHARED_LIMITS)
+@pytest.mark.parametrize(
+    ("dtype", "hidden"),
+    [(float32, 16), (float16, 32), (float32, 96), (bfloat16, 127), (float32, 128)],
+)
+def test_the_rowwise_walks_keep_their_weights_in_registers(arch, dtype, hidden, tmp_path):
+    for walk in ("forward", "backward"):
+        compiled = compiler.compile_variant(walk_variant("rowwise", walk, dtype, hidden), arch)
+        assert "warning" not in compiled.log
+        assert spills_in_time_loop(compiled, tmp_path, "FFMA") == []
 
 
 @pytest.mark.parametrize("arch", [80, 90])

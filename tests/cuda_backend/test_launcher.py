@@ -35,21 +35,29 @@ def on_mock(tmp_path_factory):
 
 
 def test_a_cluster_is_launched_on_the_current_stream_of_its_card(on_mock):
-    launch, _, facts = on_mock
-    assert launch == {
-        "name": "fastgru_forward",
-        "context": 101,
-        "grid": [24, 2, 1],
-        "block": [128, 1, 1],
-        "shared": 0,
-        "stream": 0xABC0000000,
-        "fields": [2**40, 0, facts["address"]],
-    }
+    launch, _, in_own_context, facts = on_mock
+    assert (
+        launch
+        == in_own_context
+        == {
+            "name": "fastgru_cluster_forward",
+            "context": 101,
+            "grid": [24, 2, 1],
+            "block": [128, 1, 1],
+            "shared": 0,
+            "stream": 0xABC0000000,
+            "fields": [2**40, 0, facts["address"]],
+        }
+    )
 
 
 def test_a_thread_without_a_context_launches_on_the_legacy_stream(on_mock):
-    _, launch, _ = on_mock
-    assert (launch["name"], launch["context"], launch["stream"]) == ("fastgru_backward", 102, 1)
+    launch = on_mock[1]
+    assert (launch["name"], launch["context"], launch["stream"]) == (
+        "fastgru_cluster_backward",
+        102,
+        1,
+    )
     assert (launch["grid"], launch["block"], launch["shared"]) == ([3, 2, 1], [512, 1, 1], 2**16)
 
 
@@ -78,8 +86,8 @@ def test_the_drivers_refusals_become_reasons(on_mock):
 )
 def test_a_call_out_of_range_is_refused(arch, change, reason):
     with emulate(arch=arch):
-        assert reason in problem(CALL._replace(**change))
-        assert arch < 80 or problem(CALL) is None
+        assert reason in problem(CALL._replace(**change), "cluster")
+        assert arch < 80 or problem(CALL, "cluster") is None
 
 
 @pytest.fixture
@@ -92,14 +100,14 @@ def hopper(monkeypatch):
 
 def test_a_missing_nvrtc_is_named(hopper, monkeypatch):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    assert "NVRTC is missing" in problem(CALL)
+    assert "NVRTC is missing" in problem(CALL, "cluster")
     with pytest.warns(UserWarning, match="NVRTC is missing"):
         assert set(probes.check_primitives(CALL.device).values()) == {False}
 
 
 def test_a_failed_compilation_is_quoted(hopper, monkeypatch):
-    monkeypatch.setattr(compiler, "sources", lambda: {"forward.cu": "#error planted"})
-    assert "planted" in problem(CALL)
+    monkeypatch.setattr(compiler, "sources", lambda: {"cluster_forward.cu": "#error planted"})
+    assert "planted" in problem(CALL, "cluster")
 
 
 def test_asked_for_by_name_it_raises_without_a_card():

@@ -6,7 +6,7 @@ from torch import bfloat16, float16, float32
 
 import fastgru
 from fastgru.backends.cuda.probes import check_primitives
-from tests.cuda_backend.comparison import Case, Problem, emulated_card
+from tests.cuda_backend.comparison import Case, Problem, emulated_card, running
 from tests.cuda_backend.emulation import EmulationError
 
 pytestmark = pytest.mark.skipif(
@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(
 # Five steps use both phases of both barriers.
 BLOCK = Case(float16, 32, 5, 3)
 CLUSTER = Case(float16, 129, 5, 3)
+ROWWISE = Case(float16, 40, 35, 1, kernel="rowwise")  # several warps and chunks
 
 
 def faults(case, **how):
@@ -31,6 +32,8 @@ def faults(case, **how):
         Case(float16, 129, 5, 8, "lengths reset"),
         Case(float32, 256, 3, 3),
         Case(bfloat16, 512, 3, 3),
+        Case(float32, 7, 35, 2, "both lengths", "rowwise"),
+        Case(bfloat16, 128, 19, 2, "packed reset", "rowwise"),
     ],
     ids=str,
 )
@@ -44,6 +47,8 @@ def test_no_data_race(case):
         Case(float16, 3, 9, 9, "both lengths"),
         Case(float32, 126, 9, 3, "packed reset"),
         Case(bfloat16, 130, 8, 1, "bare"),
+        Case(float16, 3, 9, 3, "both lengths", "rowwise"),
+        Case(float32, 100, 17, 3, "packed reset", "rowwise"),
     ],
     ids=str,
 )
@@ -51,7 +56,8 @@ def test_no_access_out_of_bounds_or_misaligned(case):
     assert faults(case, sanitizer="memory") == {}
 
 
-def test_arguments_may_start_at_any_element():
+@pytest.mark.parametrize("kernel", ["cluster", "rowwise"])
+def test_arguments_may_start_at_any_element(kernel):
     def shifted(tensor):
         return torch.cat([tensor.new_zeros(1), tensor.detach().flatten()])[1:].view_as(tensor)
 
@@ -65,7 +71,7 @@ def test_arguments_may_start_at_any_element():
         grads = (place(problem.grad_output), place(problem.grad_h_n))
         return *results, *torch.autograd.grad(results, list(gru.parameters()), grads)
 
-    with emulated_card(sanitizer="memory"), fastgru.backend("cuda"):
+    with emulated_card(sanitizer="memory"), running(kernel):
         torch.testing.assert_close(run(shifted), run(torch.clone), rtol=0, atol=0)
 
 
@@ -80,29 +86,33 @@ def test_results_do_not_depend_on_the_schedule():
 @pytest.mark.parametrize(
     ("case", "file", "old", "new"),
     [
-        (BLOCK, "forward.cu", "sync_block();", ""),
-        (BLOCK, "backward.cu", "sync_block();", ""),
+        (BLOCK, "cluster_forward.cu", "sync_block();", ""),
+        (BLOCK, "cluster_backward.cu", "sync_block();", ""),
         (BLOCK, "mailbox.cuh", "sync_block();", ""),
-        (CLUSTER, "forward.cu", "sync_warp();", ""),
+        (CLUSTER, "cluster_forward.cu", "sync_warp();", ""),
         (CLUSTER, "mailbox.cuh", "sync_cluster();  // no peer", "//"),
         (CLUSTER, "mailbox.cuh", "step / kBuffers % 2", "0"),
         (CLUSTER, "mailbox.cuh", "messages[step % kBuffers]", "messages[0]"),
-        (CLUSTER, "backward.cu", "gradients[index % kBuffers]", "gradients[0]"),
-        (CLUSTER, "forward.cu", "shared.states.receive(place.steps);", "return;"),
+        (CLUSTER, "cluster_backward.cu", "gradients[index % kBuffers]", "gradients[0]"),
+        (CLUSTER, "cluster_forward.cu", "shared.states.receive(place.steps);", "return;"),
+        (ROWWISE, "rowwise.cuh", "sync_block();  // the positions", "//"),
+        (ROWWISE, "rowwise.cuh", "sync_block();  // the inputs", "//"),
+        (ROWWISE, "rowwise_forward.cu", "sync_block();", ""),
+        (ROWWISE, "rowwise_backward.cu", "gradients[index % 2]", "gradients[0]"),
     ],
     ids=str,
 )
 def test_a_fault_in_the_synchronisation_is_caught(case, file, old, new):
-    with pytest.raises(EmulationError, match=r"data race|emulator: "):
+    with pytest.raises(EmulationError, match=r"data race|emulator: |SEGV"):
         faults(case, sanitizer="races", mutation=(file, old, new))
 
 
 @pytest.mark.parametrize(
     ("file", "old", "new", "wrong"),
     [
-        ("forward.cu", "odd.at[0], even.at[1]", "even.at[1], odd.at[0]", "output"),
+        ("cluster_forward.cu", "odd.at[0], even.at[1]", "even.at[1], odd.at[0]", "output"),
         ("product.cuh", "to_bits(c[2]), to_bits(c[1])", "to_bits(c[1]), to_bits(c[2])", "output"),
-        ("backward.cu", "word = i / kPerWord,", "word = 1 - i / kPerWord,", "h0"),
+        ("cluster_backward.cu", "word = i / kPerWord,", "word = 1 - i / kPerWord,", "h0"),
     ],
 )
 def test_a_swapped_fragment_index_is_caught(file, old, new, wrong):
@@ -110,7 +120,7 @@ def test_a_swapped_fragment_index_is_caught(file, old, new, wrong):
 
 
 def test_a_missing_bounds_check_is_caught():
-    mutation = ("forward.cu", "if (place.in_batch) place.store", "place.store")
+    mutation = ("cluster_forward.cu", "if (place.in_batch) place.store", "place.store")
     with pytest.raises(EmulationError, match="heap-buffer-overflow"):
         faults(BLOCK, sanitizer="memory", mutation=mutation)
 

@@ -7,7 +7,7 @@ from torch import bfloat16, float16, float32, nn
 import fastgru
 from fastgru.backends.cuda import driver, variants
 from fastgru.backends.cuda.probes import check_primitives
-from tests.cuda_backend.comparison import FEATURES, Case, Problem
+from tests.cuda_backend.comparison import FEATURES, Case, Problem, running
 
 # Each block and cluster shape, full and padded, with each kind of row alignment.
 CASES = [
@@ -35,11 +35,30 @@ CASES = [
     Case(float16, 501, 3, 3, "lengths"),
     Case(bfloat16, 512, 5, 8),
 ]
-ONE_BLOCK_AND_CLUSTER = pytest.mark.parametrize("hidden", [32, 129])
+# Each block shape, full and padded, and rows that end before, on and after the end of a chunk.
+CASES += [
+    Case(*case, kernel="rowwise")
+    for case in [
+        (float32, 1, 4, 3, "both lengths"),
+        (float32, 8, 70, 3, "both packed"),
+        (float16, 13, 33, 2, "lengths reset"),
+        (float32, 32, 1, 1, ""),
+        (bfloat16, 32, 32, 2, "both bare"),
+        (float32, 33, 35, 4, "packed reset"),
+        (float16, 64, 17, 2, "both"),
+        (float32, 90, 33, 3, "both lengths"),
+        (bfloat16, 127, 9, 3, "packed reset"),
+        (float32, 128, 18, 2, "both"),
+    ]
+]
+EACH_KERNEL = pytest.mark.parametrize("kernel", ["cluster", "rowwise"])
+EACH_WAY_TO_EXCHANGE = pytest.mark.parametrize(
+    ("kernel", "hidden"), [("cluster", 32), ("cluster", 129), ("rowwise", 40)]
+)
 
 
 def skip_unless_it_fits(dtype, hidden, device):
-    if hidden > variants.max_hidden(dtype, driver.architecture(device)):
+    if hidden > variants.max_hidden("cluster", dtype, driver.architecture(device)):
         pytest.skip("this card has no clusters")
 
 
@@ -55,36 +74,38 @@ def test_outputs_and_gradients_match_stock(case, device):
     assert Problem(case).too_far_from_stock(device) == {}
 
 
-def test_tiny_values_keep_their_digits(device):
-    problem = Problem(Case(bfloat16, 31, options="bare"))
+@EACH_KERNEL
+def test_tiny_values_keep_their_digits(kernel, device):
+    problem = Problem(Case(bfloat16, 31, options="bare", kernel=kernel))
     problem.x *= 2**-30
     assert problem.too_far_from_stock(device) == {}
 
 
-def test_a_large_initial_state(device):
-    problem = Problem(Case(bfloat16, 31))
+@EACH_KERNEL
+def test_a_large_initial_state(kernel, device):
+    problem = Problem(Case(bfloat16, 31, kernel=kernel))
     problem.h0[:, :, 0] = 100
     assert problem.too_far_from_stock(device) == {}
 
 
-@ONE_BLOCK_AND_CLUSTER
-def test_inference_equals_training(hidden, device):
+@EACH_WAY_TO_EXCHANGE
+def test_inference_equals_training(kernel, hidden, device):
     skip_unless_it_fits(float16, hidden, device)
-    problem = Problem(Case(float16, hidden, options="both lengths"))
+    problem = Problem(Case(float16, hidden, options="both lengths", kernel=kernel))
     gru = problem.module(fastgru.GRU, float16, device)
-    with fastgru.backend("cuda"), torch.no_grad():
+    with running(kernel), torch.no_grad():
         x, h0 = problem.x.to(device), problem.h0.to(device)
-        assert fastgru.explain(gru, x).kernel == "cluster"
+        assert fastgru.explain(gru, x).kernel == kernel
         output, h_n = gru(x, h0, lengths=problem.lengths.to(device))
     trained = problem.ours(device)
     assert torch.equal(output.cpu().double(), trained["output"])
     assert torch.equal(h_n.cpu().double(), trained["h_n"])
 
 
-@ONE_BLOCK_AND_CLUSTER
-def test_nan_stays_in_its_row_and_infinity_saturates(hidden, device):
+@EACH_WAY_TO_EXCHANGE
+def test_nan_stays_in_its_row_and_infinity_saturates(kernel, hidden, device):
     skip_unless_it_fits(float16, hidden, device)
-    problem = Problem(Case(float16, hidden, steps=4, batch=4))
+    problem = Problem(Case(float16, hidden, steps=4, batch=4, kernel=kernel))
     clean = problem.ours(device)
     problem.x[1, 0, 0], problem.x[1, 1, 0] = torch.nan, torch.inf
     found = problem.ours(device)
@@ -94,8 +115,9 @@ def test_nan_stays_in_its_row_and_infinity_saturates(hidden, device):
         assert torch.equal(found[name][:, 2:], clean[name][:, 2:]), name
 
 
-def test_a_reset_clears_nan_in_both_passes(device):
-    problem = Problem(Case(float16, 32, steps=4, batch=2, options="reset"))
+@EACH_KERNEL
+def test_a_reset_clears_nan_in_both_passes(kernel, device):
+    problem = Problem(Case(float16, 32, steps=4, batch=2, options="reset", kernel=kernel))
     problem.reset[:], problem.reset[2] = False, True
     problem.x[0, 0], problem.grad_output[3, 1] = torch.nan, torch.nan
     found = problem.ours(device)
@@ -103,32 +125,34 @@ def test_a_reset_clears_nan_in_both_passes(device):
     assert found["x"][2:, 1].isnan().all() and found["x"][:2, 1].isfinite().all()
 
 
-def test_gradients_at_dead_steps_have_no_effect(device):
-    problem = Problem(Case(float16, 32, steps=4, options="both lengths"))
+@EACH_KERNEL
+def test_gradients_at_dead_steps_have_no_effect(kernel, device):
+    problem = Problem(Case(float16, 32, steps=4, options="both lengths", kernel=kernel))
     clean = problem.ours(device)
     problem.grad_output[problem.x[..., 0].isnan()] = torch.nan
     torch.testing.assert_close(problem.ours(device), clean, rtol=0, atol=0)
 
 
-def test_a_cell(device):
+@EACH_KERNEL
+def test_a_cell(kernel, device):
     stock = nn.GRUCell(FEATURES, 32, dtype=float16)
     cell = fastgru.GRUCell(FEATURES, 32, dtype=float16, device=device)
     cell.load_state_dict(stock.state_dict())
     x, h = torch.randn(3, FEATURES).half(), torch.randn(3, 32).half()
-    with fastgru.backend("cuda"):
+    with running(kernel):
         found = cell(x.to(device), h.to(device))
     expected = stock.double()(x.double(), h.double())
     assert (found.cpu() - expected).norm() <= torch.finfo(float16).eps * expected.norm()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@ONE_BLOCK_AND_CLUSTER
-def test_a_captured_graph_replays_on_new_input(hidden, device):
+@EACH_WAY_TO_EXCHANGE
+def test_a_captured_graph_replays_on_new_input(kernel, hidden, device):
     skip_unless_it_fits(float16, hidden, device)
     gru = fastgru.GRU(FEATURES, hidden, dtype=float16, device=device)
     x = torch.randn(9, 11, FEATURES, dtype=float16, device=device)
     graph = torch.cuda.CUDAGraph()
-    with fastgru.backend("cuda"), torch.no_grad():
+    with running(kernel), torch.no_grad():
         gru(x)
         with torch.cuda.graph(graph):
             output, _ = gru(x)

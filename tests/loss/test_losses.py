@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import fastgru
-from fastgru import linear_cross_entropy, linear_loss, masked_cross_entropy
+from fastgru import linear_cross_entropy, masked_cross_entropy
 from tests.oracle import assert_close, double, gradients, relative_error, restride, stock_loss
 
 LENGTHS = [4, 2, 0]
@@ -147,8 +147,8 @@ def layer(device="cpu", dtype=torch.float32, classes=53):
 @pytest.mark.parametrize("lengths", [None, LENGTHS, [0, 0, 0]])
 @pytest.mark.parametrize("bias", [False, True])
 def test_linear(device, monkeypatch, reduction, lengths, bias):
-    monkeypatch.setattr(linear_loss, "_CHUNK_LOGITS", {"cpu": 1, "triton": 1})
-    monkeypatch.setattr(linear_loss, "_FEWEST_ROWS", 4)
+    monkeypatch.setattr("fastgru.backends.triton.loss._CHUNK_LOGITS", 1)
+    monkeypatch.setattr("fastgru.backends.triton.loss._FEWEST_ROWS", 4)
     inputs, target = layer(device)[: 2 + bias], torch.randint(53, (3, 4))
     exact = [double(tensor) for tensor in inputs]
     target[0, 1] = -100
@@ -264,15 +264,14 @@ def test_one_compiled_graph_for_any_number_of_steps(reduction, compiler):
 def test_opcheck():
     hidden, weight, bias = layer(classes=9)
     rows = hidden.detach().flatten(0, 1).requires_grad_()
-    targets = (torch.randint(9, (12,)), torch.tensor(LENGTHS), 4, -100, 0.1)
     operators = torch.ops.fastgru
-    torch.library.opcheck(operators.loss_rows, (rows, *targets, "cpu"))
-    stats = operators.loss_rows(rows.detach(), *targets, "cpu")
-    arguments = (rows.detach(), stats, torch.rand(12), *targets, "cpu")
-    torch.library.opcheck(operators.loss_rows_backward, arguments)
     for reduction in ("mean", "none"):
-        arguments = (rows, weight, bias, None, *targets, reduction, "cpu", [True] * 3)
-        torch.library.opcheck(operators.linear_loss, arguments)
+        rest = (torch.randint(9, (12,)), torch.tensor(LENGTHS), 4, -100, 0.1, reduction, "cpu")
+        torch.library.opcheck(operators.loss, (rows, *rest))
+        loss, stats = operators.loss(rows.detach(), *rest)
+        torch.library.opcheck(operators.loss_backward, (rows.detach(), stats, loss, *rest))
+        needs = [reduction == "mean"] * 3
+        torch.library.opcheck(operators.linear_loss, (rows, weight, bias, None, needs, *rest))
 
 
 @pytest.mark.parametrize(

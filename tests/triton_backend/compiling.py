@@ -71,9 +71,9 @@ def run_layer(kernel, precision, batch, hidden, directions=1, *, training=True, 
 
 def run_loss(precision, classes, smoothing):
     logits = torch.empty(64, classes, dtype=PRECISIONS[precision][0], device=META)
-    targets = Targets(logits.new_empty(64, dtype=torch.int64), None, 1, -100, smoothing)
-    stats = backend.loss_forward(logits, targets)
-    backend.loss_backward(logits, targets, stats, stats[0], logits)
+    targets = Targets(logits.new_empty(64, dtype=torch.int64), None, 1, -100, smoothing, "mean")
+    loss, stats = backend.loss_forward(logits, targets)
+    backend.loss_backward(logits, targets, stats, loss)
 
 
 def run_sample(arch):
@@ -145,13 +145,12 @@ def compile_for(arch, run, report):
     card, seen = CARDS[arch], set()
 
     def compile_launch(kernel, device, grid, pointers, scalars, repeats=((),)):
-        _, dtypes, aligned = launch.inspect_pointers(pointers)
         given = len(pointers) + len(scalars) + len(next(iter(repeats))) + len(kernel.constants)
         assert given == len(kernel.parameters)
-        if (kernel, *dtypes) not in seen:
-            seen.add((kernel, *dtypes))
-            binary = kernel.compile(GPUTarget("cuda", arch, 32), dtypes, aligned)
-            record = {"dtype": str(dtypes[0]), **describe(kernel, binary)}
+        if kernel not in seen:
+            seen.add(kernel)
+            binary = kernel.compile(GPUTarget("cuda", arch, 32), aligned=True)
+            record = {"dtype": str(kernel.dtypes[0]), **describe(kernel, binary)}
             report(record)
             assert record["shared"] <= card.shared_bytes, record
             assert record["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, record

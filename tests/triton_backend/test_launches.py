@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fastgru.backends.triton import launch, loss, products, recurrence, tiles
+from fastgru.backends.triton import launch, loss, recurrence, tiles
 from tests.triton_backend.compiling import CARDS, run_layer, run_loss
 
 
@@ -23,8 +23,7 @@ def launches(monkeypatch):
     monkeypatch.setattr(launch.Kernel, "launch", record)
     monkeypatch.setattr(tiles, "card_of", lambda _: CARDS[90])
     monkeypatch.setattr(recurrence, "programs_can_meet", lambda _: True)
-    yield made
-    products._blocks.cache_clear()
+    return made
 
 
 @pytest.mark.parametrize(
@@ -37,9 +36,9 @@ def test_launches_for_both_directions_of_ten_steps(launches, kernel, inference, 
     assert len(launches) == inference + training
 
 
-def test_the_loss_is_one_launch_each_way(launches):
+def test_a_mean_loss_is_two_launches_forward_and_one_backward(launches):
     run_loss("float32", 32_000, 0.0)
-    assert len(launches) == 2
+    assert len(launches) == 3
 
 
 @pytest.mark.parametrize(("kernel", "tile_sizes"), [("resident", 2), ("grid", 6), ("stepped", 6)])
@@ -62,31 +61,31 @@ def test_a_cooperative_grid_is_resident(launches, monkeypatch, arch, precision, 
     assert max(map(math.prod, grids)) <= CARDS[arch].processors
 
 
-def test_only_floating_point_pointers_decide_alignment():
-    floats, integers = torch.zeros(8), torch.zeros(8, dtype=torch.int64)
-    addresses, dtypes, aligned = launch.inspect_pointers([floats[4:], integers[1:], torch.bool])
-    assert addresses == [floats.data_ptr() + 16, integers.data_ptr() + 8, 0]
-    assert dtypes == [torch.float32, torch.int64, torch.bool]
-    assert aligned
-    assert not launch.inspect_pointers([floats[1:]])[2]
-
-
-def test_a_launched_binary_outlives_its_cache_entry(monkeypatch):
+def test_a_binary_for_each_card_and_alignment_outlives_its_cache_entry(monkeypatch):
     made = []
 
     def compile_binary(*_):
         binary = mock.MagicMock()
+        binary.run = lambda *_: None
         made.append(weakref.ref(binary))
         return binary
 
+    monkeypatch.setattr(launch, "INTERPRETED", False)
     monkeypatch.setattr(launch, "triton", mock.Mock())
     monkeypatch.setattr(launch, "_loaded", [])
     monkeypatch.setattr(launch.Kernel, "compile", compile_binary)
-    kernel = loss._kernel.__wrapped__("row_losses", 16, 1, True, False)
-    floats = torch.zeros(8)
-    for index, pointer in ((0, floats), (0, floats[4:]), (0, floats[1:]), (1, floats)):
-        kernel._enqueue(index, (1, 1, 1), [pointer], [], [()])
-    assert len(made) == 3  # one for each card and alignment
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    kernel = loss._kernel.__wrapped__("row_losses", torch.float32, 16, 1, True, False)
+    floats, integers = torch.zeros(8), torch.zeros(8, dtype=torch.int64)
+    for index, pointers, binaries in (
+        (0, [floats, integers], 1),
+        (0, [floats[4:], integers[1:], None], 1),  # only floating-point pointers count
+        (0, [floats[1:], integers], 2),
+        (1, [floats, integers], 3),
+    ):
+        monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda index=index: index, raising=False)
+        kernel.launch(torch.device("cuda", index), (1, 1, 1), pointers, [])
+        assert len(made) == binaries
     del kernel
     gc.collect()
     assert all(binary() is not None for binary in made)

@@ -20,13 +20,13 @@ def compare(logits, smoothing=0.0, limit=1e-5):
     losses.backward(scale.double())
 
     logits[1], logits[4:], classes[5] = torch.nan, torch.inf, 2**40
-    targets = Targets(classes, torch.tensor([2**40, 1], device=DEVICE), 3, -100, smoothing)
-    stats = backend.loss_forward(logits, targets)
-    out = logits if logits.is_contiguous() else logits.new_empty(logits.shape)
-    backend.loss_backward(logits, targets, stats, scale, out)
-    assert stats[1].tolist() == [1, 0, 1, 1, 0, 0]
-    assert not stats[:, [1, 4, 5]].any() and not out[[1, 4, 5]].any()
-    assert relative_error([stats[0]], [losses.detach()]) <= 1e-5
+    targets = Targets(classes, torch.tensor([2**40, 1], device=DEVICE), 3, -100, smoothing, "none")
+    found, stats = backend.loss_forward(logits, targets)
+    out = backend.loss_backward(
+        logits, targets, stats, scale, logits if logits.is_contiguous() else None
+    )
+    assert not found[[1, 4, 5]].any() and not out[[1, 4, 5]].any()
+    assert relative_error([found], [losses.detach()]) <= 1e-5
     assert relative_error([out], [exact.grad]) <= limit
 
 
@@ -66,16 +66,13 @@ def test_a_leading_block_of_minus_infinity():
 @pytest.mark.parametrize("bad", [-1, 5])
 def test_a_bad_target_raises(bad):
     with pytest.raises(IndexError, match=f"Target {bad} "):
-        backend.loss_forward(torch.zeros(2, 5), Targets(torch.tensor([0, bad]), None, 1, -100, 0.0))
+        backend.loss_forward(
+            torch.zeros(2, 5), Targets(torch.tensor([0, bad]), None, 1, -100, 0.0, "sum")
+        )
 
 
-@pytest.mark.parametrize("out_dtype", [torch.float32, torch.float16])
-def test_product(out_dtype):
-    a, b, bias = (torch.randint(-4, 4, s, device=DEVICE).half() for s in [(3, 5), (7, 5), (7,)])
-    exact = a.double() @ b.double().T
-    out = torch.full((3, 7), torch.nan, dtype=out_dtype, device=DEVICE)
-    backend.product(a, b.T, out)
-    assert torch.equal(out.double(), exact)
-    backend.product(a, b.T, out, bias)
-    backend.product(a, b.T, out, accumulate=True)
-    assert torch.equal(out.double(), 2 * exact + bias)
+def test_a_mean_over_more_rows_than_one_block():
+    logits, classes = torch.randn(9001, 3, device=DEVICE), torch.randint(3, (9001,), device=DEVICE)
+    loss, _ = backend.loss_forward(logits, Targets(classes, None, 1, 2, 0.0, "mean"))
+    exact = F.cross_entropy(logits.double(), classes, ignore_index=2)
+    assert relative_error([loss], [exact]) <= 1e-6

@@ -78,7 +78,7 @@ def test_low_precisions(kernel, precision):
     ids=["held", "split", "wide"],
 )
 def test_each_way_to_cut_a_product(tiling, monkeypatch):
-    monkeypatch.setattr(recurrence, "_tiling", lambda *_: tiling)
+    monkeypatch.setitem(tiles.TILINGS, "stepped", lambda *_: tiling)
     assert_accurate("stepped", Case(2, 3, 4, 70, state=True), "float16")
 
 

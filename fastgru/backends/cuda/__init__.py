@@ -1,4 +1,4 @@
-"""The GRU scan as a CUDA kernel that keeps the weights on chip. Its large products are Triton's."""
+"""The GRU scan as CUDA kernels that keep the weights on chip. The large products are Triton's."""
 
 from functools import partial
 

@@ -1,6 +1,6 @@
 """Load compiled kernels onto a card and launch them, through the CUDA driver."""
 
-import ctypes
+import array
 import functools
 from collections.abc import Sequence
 from types import TracebackType
@@ -19,7 +19,7 @@ Argument = Tensor | int | None  # one 8-byte field of a kernel's argument
 def architecture(device: torch.device) -> int:
     """The card's compute capability: 90 for sm_90."""
     if device.type != "cuda" or torch.version.hip:
-        raise KernelError(f"the CUDA kernel needs an NVIDIA GPU, and the input is on {device}")
+        raise KernelError(f"the CUDA kernels need an NVIDIA GPU, and the input is on {device}")
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 
@@ -47,23 +47,27 @@ class Kernel:
 
     def launch(self, clusters: int, directions: int, arguments: Sequence[Argument]) -> None:
         """Enqueue on torch's current stream. Nothing waits or allocates, so capture works."""
-        values = [a.data_ptr() if isinstance(a, Tensor) else a or 0 for a in arguments]
-        fields = (ctypes.c_uint64 * len(values))(*values)
-        parameters = ctypes.c_void_p(ctypes.addressof(fields))  # a list of one: the whole struct
-        grid = (clusters * self._variant.blocks, directions, 1)
-        block = (self._variant.threads, 1, 1)
-        stream = _current_stream(self._index)
-        with self._context:  # the cluster's size is compiled into the kernel
-            _call(
-                "cuLaunchKernel",
-                self._function,
-                *grid,
-                *block,
-                self._shared_bytes,
-                stream,
-                ctypes.addressof(parameters),
-                0,
-            )
+        values = [0 if a is None else a if type(a) is int else a.data_ptr() for a in arguments]  # type: ignore[union-attr]
+        # The driver takes a list of the parameters' addresses: here one, of the struct behind it.
+        words = array.array("Q", [0, *values])
+        parameters = words.buffer_info()[0]
+        words[0] = parameters + words.itemsize
+        variant = self._variant  # the cluster's size is compiled into the kernel
+        shape = (
+            clusters * variant.blocks,
+            directions,
+            1,
+            variant.threads,
+            1,
+            1,
+            self._shared_bytes,
+        )
+        launch = (self._function, *shape, _current_stream(self._index), parameters, 0)
+        if self._context.is_current():
+            _call("cuLaunchKernel", *launch)
+        else:
+            with self._context:
+                _call("cuLaunchKernel", *launch)
 
     def _clusters_that_fit(self) -> int:
         threads, blocks = self._variant.threads, self._variant.blocks
@@ -93,6 +97,9 @@ class _Context:
 
     def __init__(self, handle: Any) -> None:
         self._handle = handle
+
+    def is_current(self) -> bool:
+        return bool(_api().cuCtxGetCurrent()[1] == self._handle)
 
     def __enter__(self) -> None:
         _call("cuCtxPushCurrent", self._handle)

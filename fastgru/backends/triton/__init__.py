@@ -5,16 +5,16 @@ from functools import partial
 from fastgru.backends.triton import layer, recurrence
 from fastgru.backends.triton.launch import INTERPRETED
 from fastgru.backends.triton.layer import new_saved
-from fastgru.backends.triton.loss import loss_backward, loss_forward, product
+from fastgru.backends.triton.loss import linear_loss, loss_backward, loss_forward
 from fastgru.backends.triton.recurrence import problem
 
 __all__ = [
     "INTERPRETED",
+    "linear_loss",
     "loss_backward",
     "loss_forward",
     "new_saved",
     "problem",
-    "product",
     "scan_backward",
     "scan_forward",
 ]

@@ -18,13 +18,13 @@ Direction 1 walks from the last step to the first. A dead step leaves its row's 
 a reset there has no effect. Dead positions exist in padded input only: packed input has none.
 """
 
-import math
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from fastgru.backends.triton import products
+from fastgru.backends.triton.products import Pair
 from fastgru.seam import Layout, Needs, Route
 
 PROJECTED_SLOTS = 3
@@ -36,8 +36,8 @@ class ForwardWalk(NamedTuple):
     """A forward walk's tensors. All are contiguous; the caller's have any alignment."""
 
     gates: Tensor
-    w_hh: Sequence[Tensor]  # (3 * hidden, hidden) for each direction
-    b_hh: Sequence[Tensor]  # (3 * hidden,) for each direction, or empty
+    w_hh: Pair  # (3 * hidden, hidden)
+    b_hh: Pair | tuple[None, None]  # (3 * hidden,)
     h0: Tensor | None  # None means zeros
     output: Tensor  # to fill
     h_n: Tensor  # to fill
@@ -47,7 +47,7 @@ class BackwardWalk(NamedTuple):
     """A backward walk's tensors. All are contiguous; the caller's have any alignment."""
 
     saved: Tensor  # read only
-    w_hh: Sequence[Tensor]
+    w_hh: Pair
     grad_output: Tensor | None  # None means zeros; dead positions may hold anything
     grad_h_n: Tensor | None  # None means zeros
     gate_grads: Tensor  # to fill
@@ -63,7 +63,7 @@ class Recurrence(Protocol):
 
 
 def new_saved(x: Tensor, hidden: int, directions: int) -> Tensor:
-    return _new_slots(x, directions, SAVED_SLOTS, hidden)
+    return x.new_empty(x.numel() // x.shape[-1], directions, SAVED_SLOTS, hidden)
 
 
 def scan_forward(
@@ -79,10 +79,13 @@ def scan_forward(
     """`ScanBackend.scan_forward`, given the recurrence."""
     w_ih, w_hh, b_ih, b_hh = _by_role(weights, directions)
     hidden = w_hh[0].shape[1]
-    gates = _new_slots(x, directions, PROJECTED_SLOTS, hidden) if saved is None else saved
+    *leading, features = x.shape
+    gates = saved
+    if gates is None:
+        gates = x.new_empty(x.numel() // features, directions, PROJECTED_SLOTS, hidden)
     products.project(x.contiguous(), w_ih, b_ih, gates, route.tf32)
-    output = x.new_empty((*x.shape[:-1], directions * hidden))
-    h_n = x.new_empty((directions, layout.batch, hidden))
+    output = x.new_empty(*leading, directions * hidden)
+    h_n = x.new_empty(directions, layout.batch, hidden)
     walk = ForwardWalk(gates, w_hh, b_hh, _contiguous(h0), output, h_n)
     recurrence.walk_forward(walk, layout, route)
     return output, h_n
@@ -104,8 +107,8 @@ def scan_backward(
     w_ih, w_hh, b_ih, _ = _by_role(weights, directions)
     hidden = w_hh[0].shape[1]
     saved = saved.contiguous()  # a saved-tensor hook may hand back other strides
-    gate_grads = _new_slots(x, directions, GRADIENT_SLOTS, hidden)
-    grad_h0 = x.new_empty((directions, layout.batch, hidden)) if needs.state else None
+    gate_grads = x.new_empty(saved.shape[0], directions, GRADIENT_SLOTS, hidden)
+    grad_h0 = x.new_empty(directions, layout.batch, hidden) if needs.state else None
     recurrence.walk_backward(
         BackwardWalk(
             saved, w_hh, _contiguous(grad_output), _contiguous(grad_h_n), gate_grads, grad_h0
@@ -116,24 +119,20 @@ def scan_backward(
     grad_weights = []
     if needs.weights:
         grad_weights = products.weight_gradients(
-            gate_grads, x.contiguous(), saved, bool(b_ih), layout, route.tf32
+            gate_grads, x.contiguous(), saved, b_ih[0] is not None, layout, route.tf32
         )
     grad_x = None
     if needs.input:
-        grad_x = x.new_empty(x.shape)
+        grad_x = x.new_empty(*x.shape)
         products.input_gradient(gate_grads, w_ih, grad_x, route.tf32)
     return grad_x, grad_h0, grad_weights
 
 
-def _new_slots(x: Tensor, directions: int, slots: int, hidden: int) -> Tensor:
-    return x.new_empty((math.prod(x.shape[:-1]), directions, slots, hidden))
-
-
-def _by_role(weights: Sequence[Tensor], directions: int) -> list[list[Tensor]]:
-    """Regroup as w_ih, w_hh, b_ih and b_hh, each with one tensor a direction, or none."""
-    each = len(weights) // directions
+def _by_role(weights: Sequence[Tensor], directions: int) -> list[Any]:
+    """Regroup as the pairs w_ih, w_hh, b_ih and b_hh."""
     dense = [weight.contiguous() for weight in weights]
-    return [dense[role::each] if role < each else [] for role in range(4)]
+    reverse = dense if directions == 1 else dense[len(dense) // 2 :]
+    return [*zip(dense, reverse, strict=False), (None, None), (None, None)][:4]
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:

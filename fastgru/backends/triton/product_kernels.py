@@ -7,6 +7,7 @@ straight to the tensor cores, which truncate it.
 import triton
 import triton.language as tl
 
+from fastgru.backends.triton.launch import Floats, Integers
 from fastgru.backends.triton.primitives import (
     as_mask,
     as_operand,
@@ -67,10 +68,11 @@ def input_gradient(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     TF32: tl.constexpr,
+    SWAPPED: tl.constexpr,
 ) -> None:
     rows, columns = _output_tile(FEATURES, ROWS, COLUMNS)
     in_rows, in_columns = rows < positions, columns < FEATURES
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    total = tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), tl.float32)
     for direction in tl.static_range(DIRECTIONS):
         left = gate_grads + (rows.to(tl.int64) * DIRECTIONS + direction) * (4 * HIDDEN)
         right = (w_reverse if direction else w_forward) + columns
@@ -79,7 +81,11 @@ def input_gradient(
             grads = tl.load(left + across, mask=in_rows & (across < 3 * HIDDEN), other=0.0)
             weight_rows = _input_weight_row(down, HIDDEN).to(tl.int64) * FEATURES
             weights = tl.load(right + weight_rows, mask=in_columns & (down < 3 * HIDDEN), other=0.0)
-            total = dot(as_operand(grads, grads.dtype, TF32), weights, total, TF32)
+            if SWAPPED:
+                total = dot(as_operand(weights.T, weights.dtype, TF32), grads.T, total, TF32)
+            else:
+                total = dot(as_operand(grads, grads.dtype, TF32), weights, total, TF32)
+    total = total.T if SWAPPED else total
     store_float(grad_x + rows.to(tl.int64) * FEATURES + columns, total, in_rows & in_columns)
 
 
@@ -93,11 +99,11 @@ def weight_gradients(
     w_hh_reverse: tl.tensor,
     b_ih_reverse: tl.tensor,
     b_hh_reverse: tl.tensor,
-    partials: tl.tensor,  # float32 (spans, directions, w_ih | b_ih | w_hh | b_hh); null for 1 span
+    partials: Floats,  # float32 (spans, directions, w_ih | b_ih | w_hh | b_hh); null for 1 span
     gate_grads: tl.tensor,
     x: tl.tensor,
     saved: tl.tensor,
-    lengths: tl.tensor,
+    lengths: Integers,
     positions: tl.int32,
     batch: tl.int32,
     span: tl.int32,
@@ -147,7 +153,7 @@ def add_spans(
     w_hh_reverse: tl.tensor,
     b_ih_reverse: tl.tensor,
     b_hh_reverse: tl.tensor,
-    partials: tl.tensor,
+    partials: Floats,
     spans: tl.int32,
     FEATURES: tl.constexpr,
     HIDDEN: tl.constexpr,

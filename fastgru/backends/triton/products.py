@@ -5,19 +5,23 @@ covers both directions, the biases and the padding. All tensors are contiguous.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastgru.backends.triton import product_kernels, tiles
-from fastgru.backends.triton.launch import Kernel, Pointer, each_direction, or_null
+from fastgru.backends.reference import live_steps
+from fastgru.backends.triton import cublas, product_kernels, tiles
+from fastgru.backends.triton.launch import Grid, Kernel
 from fastgru.backends.triton.tiles import ceil_div, padded
 from fastgru.seam import Layout
 
+Pair = tuple[Tensor, Tensor]  # a weight for directions 0 and 1; with one direction, the same twice
+
 SHORTEST_SPAN = 1024  # positions; a shorter sum does not repay a second launch
 _SPAN_BLOCK = 256
+# From these many multiply-adds on, by element size, cuBLAS's lead repays its further launches.
+CUBLAS_WORK = {4: 5 * 10**9, 2: 5 * 10**10}
 
 
 class Blocks(NamedTuple):
@@ -25,39 +29,27 @@ class Blocks(NamedTuple):
     columns: int
     depth: int
     tf32: bool
+    stages: int = tiles.STAGES
+    swapped: bool = False
 
     def needed(self, rows: int, columns: int) -> int:
         return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
 
 
 def project(
-    x: Tensor, w_ih: Sequence[Tensor], b_ih: Sequence[Tensor], gates: Tensor, tf32: bool
+    x: Tensor, w_ih: Pair, b_ih: Pair | tuple[None, None], gates: Tensor, tf32: bool
 ) -> None:
     """Fill the first three slots of `gates`."""
-    positions, directions, slots, hidden = gates.shape
-    features, dtype = x.shape[-1], x.dtype
-    blocks = _blocks(x.device, dtype, tf32, positions, 3 * hidden, features)
-    _kernel("project", blocks, FEATURES=features, HIDDEN=hidden, SLOTS=slots).launch(
-        x.device,
-        (blocks.needed(positions, 3 * hidden), directions, 1),
-        (x, *each_direction(w_ih, dtype), *each_direction(b_ih, dtype), gates),
-        (positions,),
-    )
+    device, shape = x.device, gates.shape
+    kernel, grid = _plan_projection(device, x.dtype, tf32, x.shape[-1], *shape)
+    kernel.launch(device, grid, (x, *w_ih, *b_ih, gates), (shape[0],))
 
 
-def input_gradient(gate_grads: Tensor, w_ih: Sequence[Tensor], grad_x: Tensor, tf32: bool) -> None:
+def input_gradient(gate_grads: Tensor, w_ih: Pair, grad_x: Tensor, tf32: bool) -> None:
     positions, directions, _, hidden = gate_grads.shape
-    features, dtype = grad_x.shape[-1], grad_x.dtype
-    blocks = _blocks(grad_x.device, dtype, tf32, positions, features, 3 * hidden)
-    kernel = _kernel(
-        "input_gradient", blocks, FEATURES=features, HIDDEN=hidden, DIRECTIONS=directions
-    )
-    kernel.launch(
-        grad_x.device,
-        (blocks.needed(positions, features), 1, 1),
-        (gate_grads, *each_direction(w_ih, dtype), grad_x),
-        (positions,),
-    )
+    device, sizes = grad_x.device, (positions, directions, grad_x.shape[-1], hidden)
+    kernel, grid = _plan_input_gradient(device, grad_x.dtype, tf32, *sizes)
+    kernel.launch(device, grid, (gate_grads, *w_ih, grad_x), (positions,))
 
 
 def weight_gradients(
@@ -66,12 +58,101 @@ def weight_gradients(
     """The gradients of all weights, in their order. Long sums are split, without atomics."""
     positions, directions, _, hidden = gate_grads.shape
     features, dtype, device = x.shape[-1], x.dtype, x.device
-    shapes = [(3 * hidden, features), (3 * hidden, hidden), (3 * hidden,), (3 * hidden,)]
-    grads = [x.new_empty(shape) for shape in shapes[: 4 if bias else 2] * directions]
-    results: list[Pointer] = [*grads[:4], *grads[-4:]]
-    if not bias:
-        results = [*grads[:2], dtype, dtype, *grads[-2:], dtype, dtype]
+    has_padding = layout.lengths is not None and layout.offsets is None
+    work = positions * 3 * hidden * (features + hidden)
+    if (
+        work >= CUBLAS_WORK[dtype.itemsize]
+        and tiles.on_tensor_cores(dtype, tf32)
+        and cublas.serves(device)
+    ):
+        return _large_weight_gradients(gate_grads, x, saved, bias, layout, has_padding)
 
+    shapes = [(3 * hidden, features), (3 * hidden, hidden), (3 * hidden,), (3 * hidden,)]
+    grads = [x.new_empty(*shape) for shape in shapes[: 4 if bias else 2] * directions]
+    results = (
+        [*grads[:4], *grads[-4:]] if bias else [*grads[:2], None, None, *grads[-2:], None, None]
+    )
+    sizes = (positions, directions, features, hidden)
+    kernel, grid, span = _plan_weight_gradients(device, dtype, tf32, *sizes, has_padding)
+    spans, size = ceil_div(positions, span), 3 * hidden * (features + hidden + 2)
+    partials = x.new_empty(spans, directions, size, dtype=torch.float32) if spans > 1 else None
+    pointers = (*results, partials, gate_grads, x, saved, layout.lengths)
+    kernel.launch(device, grid, pointers, (positions, layout.batch, span))
+    if partials is not None:
+        grid = (ceil_div(size, _SPAN_BLOCK), directions, 1)
+        _span_adder(dtype, features, hidden).launch(device, grid, (*results, partials), (spans,))
+    return grads
+
+
+def _large_weight_gradients(
+    gate_grads: Tensor, x: Tensor, saved: Tensor, bias: bool, layout: Layout, has_padding: bool
+) -> list[Tensor]:
+    positions, directions, _, hidden = gate_grads.shape
+    live = None
+    if has_padding and layout.lengths is not None:
+        live = live_steps(layout.lengths, layout.steps).view(positions, 1)
+
+    def times(grads: Tensor, factor: Tensor) -> Tensor:
+        # A dead position's gradient is zero, but zero times NaN is not.
+        factor = factor if live is None else torch.where(live, factor, 0)
+        return cublas.transposed_product(grads, factor).to(x.dtype)
+
+    results = []
+    for direction in range(directions):
+        grads = gate_grads[:, direction].flatten(1)
+        # Rolling turns the order n, r, z into the weights' r, z, n.
+        results.append(times(grads[:, :-hidden], x.view(positions, -1)).roll(-hidden, 0))
+        results.append(times(grads[:, hidden:], saved[:, direction, -1]))
+        if bias:
+            sums = grads.sum(0)
+            results += [sums[:-hidden].roll(-hidden), sums[hidden:].clone()]
+    return results
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan_projection(
+    device: torch.device,
+    dtype: torch.dtype,
+    tf32: bool,
+    features: int,
+    positions: int,
+    directions: int,
+    slots: int,
+    hidden: int,
+) -> tuple[Kernel, Grid]:
+    blocks = _blocks(device, dtype, tf32, positions, 3 * hidden, features)
+    kernel = _kernel("project", dtype, blocks, FEATURES=features, HIDDEN=hidden, SLOTS=slots)
+    return kernel, (blocks.needed(positions, 3 * hidden), directions, 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan_input_gradient(
+    device: torch.device,
+    dtype: torch.dtype,
+    tf32: bool,
+    positions: int,
+    directions: int,
+    features: int,
+    hidden: int,
+) -> tuple[Kernel, Grid]:
+    blocks = _blocks(device, dtype, tf32, positions, features, 3 * hidden)
+    sizes = {"FEATURES": features, "HIDDEN": hidden, "DIRECTIONS": directions}
+    kernel = _kernel("input_gradient", dtype, blocks, **sizes)
+    return kernel, (blocks.needed(positions, features), 1, 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def _plan_weight_gradients(
+    device: torch.device,
+    dtype: torch.dtype,
+    tf32: bool,
+    positions: int,
+    directions: int,
+    features: int,
+    hidden: int,
+    has_padding: bool,
+) -> tuple[Kernel, Grid, int]:
+    """Also how many positions a program sums."""
     most_spans = ceil_div(positions, SHORTEST_SPAN)
     widest = max(features, hidden)
     blocks = _blocks(device, dtype, tf32, 3 * hidden, widest, SHORTEST_SPAN, 2 * most_spans)
@@ -79,32 +160,11 @@ def weight_gradients(
     row_tiles = ceil_div(3 * hidden, blocks.rows)
     room = 2 * tiles.card_of(device).processors // (column_tiles * row_tiles * directions)
     span = ceil_div(positions, max(1, min(most_spans, room)) * blocks.depth) * blocks.depth
-    spans = ceil_div(positions, span)
-    size = 3 * hidden * (features + hidden + 2)
-    partials = x.new_empty((spans, directions, size), dtype=torch.float32) if spans > 1 else None
-
-    kernel = _kernel(
-        "weight_gradients",
-        blocks,
-        FEATURES=features,
-        HIDDEN=hidden,
-        DIRECTIONS=directions,
-        PADDED=layout.lengths is not None and layout.offsets is None,
-    )
-    lengths = or_null(layout.lengths, torch.int64)
-    kernel.launch(
-        device,
-        (column_tiles + 2, row_tiles, spans * directions),
-        (*results, or_null(partials, torch.float32), gate_grads, x, saved, lengths),
-        (positions, layout.batch, span),
-    )
-    if partials is not None:
-        grid = (ceil_div(size, _SPAN_BLOCK), directions, 1)
-        _span_adder(features, hidden).launch(device, grid, (*results, partials), (spans,))
-    return grads
+    sizes = {"FEATURES": features, "HIDDEN": hidden, "DIRECTIONS": directions}
+    kernel = _kernel("weight_gradients", dtype, blocks, **sizes, PADDED=has_padding)
+    return kernel, (column_tiles + 2, row_tiles, ceil_div(positions, span) * directions), span
 
 
-@functools.lru_cache(maxsize=4096)
 def _blocks(
     device: torch.device,
     dtype: torch.dtype,
@@ -125,14 +185,14 @@ def _blocks(
 
 
 @functools.cache
-def _kernel(name: str, blocks: Blocks, **sizes: int) -> Kernel:
+def _kernel(name: str, dtype: torch.dtype, blocks: Blocks, **sizes: int) -> Kernel:
     constants = {field.upper(): value for field, value in blocks._asdict().items()}
     warps = 8 if blocks.rows * blocks.columns > 64 * 128 else 4
     function = getattr(product_kernels, name)
-    return Kernel(function, constants | sizes, num_warps=warps, num_stages=tiles.STAGES)
+    return Kernel(function, dtype, constants | sizes, num_warps=warps, num_stages=blocks.stages)
 
 
 @functools.cache
-def _span_adder(features: int, hidden: int) -> Kernel:
+def _span_adder(dtype: torch.dtype, features: int, hidden: int) -> Kernel:
     constants = {"FEATURES": features, "HIDDEN": hidden, "BLOCK": _SPAN_BLOCK}
-    return Kernel(product_kernels.add_spans, constants, num_warps=4)
+    return Kernel(product_kernels.add_spans, dtype, constants, num_warps=4)

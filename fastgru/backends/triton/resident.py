@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from fastgru.backends.triton.gates import open_gates
+from fastgru.backends.triton.launch import Flags, Integers
 from fastgru.backends.triton.primitives import (
     as_operand,
     for_direction,
@@ -43,9 +44,9 @@ def resident_forward(
     h0: tl.tensor,
     output: tl.tensor,
     h_n: tl.tensor,
-    offsets: tl.tensor,
-    lengths: tl.tensor,
-    reset: tl.tensor,
+    offsets: Integers,
+    lengths: Integers,
+    reset: Flags,
     steps: tl.int32,
     batch: tl.int32,
     HIDDEN: tl.constexpr,
@@ -97,9 +98,9 @@ def resident_backward(
     grad_h_n: tl.tensor,
     gate_grads: tl.tensor,
     grad_h0: tl.tensor,
-    offsets: tl.tensor,
-    lengths: tl.tensor,
-    reset: tl.tensor,
+    offsets: Integers,
+    lengths: Integers,
+    reset: Flags,
     steps: tl.int32,
     batch: tl.int32,
     HIDDEN: tl.constexpr,

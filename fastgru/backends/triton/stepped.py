@@ -13,6 +13,7 @@ import triton.language as tl
 
 from fastgru.backends.triton.barrier import arrive, wait
 from fastgru.backends.triton.gates import open_gates
+from fastgru.backends.triton.launch import Flags, Floats, Integers
 from fastgru.backends.triton.primitives import (
     as_mask,
     as_operand,
@@ -52,12 +53,12 @@ def stepped_forward(
     h0: tl.tensor,
     output: tl.tensor,
     h_n: tl.tensor,
-    offsets: tl.tensor,
-    lengths: tl.tensor,
-    reset: tl.tensor,
+    offsets: Integers,
+    lengths: Integers,
+    reset: Flags,
     exchange: tl.tensor,  # (2, directions, batch, hidden): a turn reads one half, writes the other
-    carry: tl.tensor,  # float32 states, from one launch to the next
-    counters: tl.tensor,
+    carry: Floats,  # float32 states, from one launch to the next
+    counters: Integers,
     steps: tl.int32,
     batch: tl.int32,
     first: tl.int32,
@@ -129,11 +130,11 @@ def stepped_backward(
     grad_h_n: tl.tensor,
     gate_grads: tl.tensor,  # programs also exchange through it
     grad_h0: tl.tensor,
-    offsets: tl.tensor,
-    lengths: tl.tensor,
-    reset: tl.tensor,
-    carry: tl.tensor,
-    counters: tl.tensor,
+    offsets: Integers,
+    lengths: Integers,
+    reset: Flags,
+    carry: Floats,
+    counters: Integers,
     steps: tl.int32,
     batch: tl.int32,
     first: tl.int32,
@@ -144,6 +145,7 @@ def stepped_backward(
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
     TF32: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
     """A turn finishes the later step's product, then starts its own. h0 takes one more turn."""
     DTYPE: tl.constexpr = saved.dtype.element_ty
@@ -168,7 +170,12 @@ def stepped_backward(
         source = gate_grads + later[0] * (4 * HIDDEN) + HIDDEN
         sums = (zeros, zeros, zeros)
         for start in range(0, HIDDEN, DEPTH):
-            weights = held if DEPTH >= HIDDEN else load_weights(w_hh, start + down, units, HIDDEN)
+            if DEPTH >= HIDDEN:
+                weights = held
+            elif TRANSPOSED:
+                weights = load_weights(w_hh, units, start + down, HIDDEN)
+            else:
+                weights = load_weights(w_hh, start + down, units, HIDDEN)
             operands = (
                 _load_operand(source, later[1], start + across, HIDDEN, TF32),
                 _load_operand(source + HIDDEN, later[1], start + across, HIDDEN, TF32),

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+STAGES = 3  # of a pipelined product's operands in shared memory
+
 
 class Card(NamedTuple):
     processors: int
@@ -17,13 +19,14 @@ class Tiling(NamedTuple):
     warps: int
     depth: int = 0  # this and `split` are for the stepped and grid kernels
     split: int = 1
+    stages: int = STAGES
+    transposed: bool = False
 
     def grid(self, batch: int, hidden: int, directions: int) -> tuple[int, int, int]:
         return ceil_div(batch, self.rows), ceil_div(hidden, self.units), directions
 
 
 INTERPRETER = Card(processors=8, shared_bytes=227 * 1024)
-STAGES = 3  # of a pipelined product's operands in shared memory
 STEPPED_TILES = ((16, 16), (32, 16), (16, 32), (32, 32), (64, 32), (64, 64))
 
 _SHORTEST_DOT = 16

@@ -1,20 +1,10 @@
-// The backward walk. Each step, every block multiplies the gate gradients of its own units by their
-// weights, which gives one addend of the whole state's gradient, and sends each block its part.
+// The cluster kernel's backward walk. Each step, every block multiplies the gate gradients of its
+// own units by their weights, which gives one addend of the whole state's gradient, and sends each
+// block its part.
 #include "mailbox.cuh"
 #include "product.cuh"
 
 namespace fastgru {
-
-struct BackwardWalk {
-  Layout layout;
-  const Element* saved;
-  const Element* grad_output;
-  const Element* grad_h_n;
-  Element* gate_grads;
-  Element* grad_h0;
-};
-
-constexpr int kGradientSlots = 4;
 
 // A block alone has twice as many warps as tiles of units, so two warps share a tile's sum.
 constexpr int kSplit = kBlocks == 1 ? 2 : 1;
@@ -46,18 +36,19 @@ FASTGRU_INLINE Inputs fetch(const BackwardWalk& walk, const Place& place, unsign
   const Step step = place.step(layout, index, !place.direction);
   const unsigned slot = place.prefetched_slot();
   const bool of_saved = slot < kSavedSlots;
-  place.prefetch_pair(of_saved ? place.at(walk.saved, layout, later, kSavedSlots) + slot * kHidden
-                               : place.at(walk.grad_output, layout, later, 1),
-                      later.live && (of_saved || walk.grad_output));
+  place.prefetch_pair(
+      of_saved ? place.at(walk.saved, layout, later.position, kSavedSlots) + slot * kHidden
+               : place.at(walk.grad_output, layout, later.position, 1),
+      later.live && (of_saved || walk.grad_output));
   Inputs inputs;
   inputs.step = step;
-  const Element* saved = place.at(walk.saved, layout, step, kSavedSlots);
+  const Element* saved = place.at(walk.saved, layout, step.position, kSavedSlots);
 #pragma unroll
   for (int i = 0; i < kSavedSlots; ++i) {
     inputs.saved[i] = place.load(saved + i * kHidden, step.live);
   }
-  inputs.grad_output =
-      place.load(place.at(walk.grad_output, layout, step, 1), step.live && walk.grad_output);
+  inputs.grad_output = place.load(place.at(walk.grad_output, layout, step.position, 1),
+                                  step.live && walk.grad_output);
   inputs.reset = reset_at(layout, step);
   return inputs;
 }
@@ -137,7 +128,7 @@ FASTGRU_INLINE void walk_backward(const BackwardWalk& walk) {
 
     // All this happens while the addends are under way.
     if (place.exists(layout, now.step)) {
-      Element* row = place.at(walk.gate_grads, layout, now.step, kGradientSlots);
+      Element* row = place.at(walk.gate_grads, layout, now.step.position, kGradientSlots);
 #pragma unroll
       for (int slot = 0; slot < kGradientSlots; ++slot) {
         place.store(row + slot * kHidden, slots[slot]);
@@ -158,4 +149,6 @@ FASTGRU_INLINE void walk_backward(const BackwardWalk& walk) {
 
 }  // namespace fastgru
 
-FASTGRU_KERNEL(fastgru_backward, fastgru::BackwardWalk) { fastgru::walk_backward(arguments); }
+FASTGRU_KERNEL(fastgru_cluster_backward, fastgru::BackwardWalk) {
+  fastgru::walk_backward(arguments);
+}

@@ -1,19 +1,9 @@
-// The forward walk. Each step, every block multiplies the whole state by the weights of its own
-// units, opens their gates, and sends its part of the new state to all blocks.
+// The cluster kernel's forward walk. Each step, every block multiplies the whole state by the
+// weights of its own units, opens their gates, and sends its part of the new state to all blocks.
 #include "mailbox.cuh"
 #include "product.cuh"
 
 namespace fastgru {
-
-struct ForwardWalk {
-  Layout layout;
-  const Element* b_hh[2];
-  const Element* h0;
-  Element* gates;
-  long long slots;
-  Element* output;
-  Element* h_n;
-};
 
 // Two warps share a tile of units: each has all three gates, and half of the sum.
 constexpr int kHalfSlices = kPadded / kSliceElements / 2;
@@ -36,9 +26,9 @@ FASTGRU_INLINE Inputs fetch(const ForwardWalk& walk, const Place& place, unsigne
   const Step later = place.step(layout, index + kPrefetchDistance, place.direction);
   const Step step = place.step(layout, index, place.direction);
   const unsigned slot = place.prefetched_slot();
-  place.prefetch_pair(place.at(walk.gates, layout, later, walk.slots) + slot * kHidden,
+  place.prefetch_pair(place.at(walk.gates, layout, later.position, walk.slots) + slot * kHidden,
                       later.live && slot < 3);
-  const Element* row = place.at(walk.gates, layout, step, walk.slots);
+  const Element* row = place.at(walk.gates, layout, step.position, walk.slots);
   return {step, place.load(row, step.live), place.load(row + kHidden, step.live),
           place.load(row + 2 * kHidden, step.live), reset_at(layout, step)};
 }
@@ -119,10 +109,11 @@ FASTGRU_INLINE void walk_forward(const ForwardWalk& walk) {
 
     // These go out while the state is under way.
     if (place.exists(layout, now.step)) {
-      place.store(place.at(walk.output, layout, now.step, 1), keep_if(now.step.live, state));
+      place.store(place.at(walk.output, layout, now.step.position, 1),
+                  keep_if(now.step.live, state));
     }
     if (now.step.live && walk.slots == kSavedSlots) {
-      Element* saved = place.at(walk.gates, layout, now.step, kSavedSlots);
+      Element* saved = place.at(walk.gates, layout, now.step.position, kSavedSlots);
       const Pair slots[kSavedSlots] = {gates.r, gates.z, gates.n, gates.hidden_n, before};
 #pragma unroll
       for (int slot = 0; slot < kSavedSlots; ++slot) {
@@ -138,4 +129,4 @@ FASTGRU_INLINE void walk_forward(const ForwardWalk& walk) {
 
 }  // namespace fastgru
 
-FASTGRU_KERNEL(fastgru_forward, fastgru::ForwardWalk) { fastgru::walk_forward(arguments); }
+FASTGRU_KERNEL(fastgru_cluster_forward, fastgru::ForwardWalk) { fastgru::walk_forward(arguments); }
