@@ -163,6 +163,8 @@ def gru_cell(input: Tensor, hx: Tensor | None, weights: Sequence[Tensor]) -> Ten
             return gru_cell(input[None], None if hx is None else hx[None], weights).squeeze(0)
         if (output := cpu.step(input, hx, weights)) is not None:
             return output
+    elif hx is not None and dispatch.is_stock_cell(input) and input.dim() == hx.dim() == 2:
+        return torch.gru_cell(input, hx, *weights)  # it checks the rest itself
 
     x, state, hidden, layout, _, differentiable, dtypes, route = plan_cell(input, hx, weights)
     if route.backend == "torch" and route.kernel != dispatch.LOOP:

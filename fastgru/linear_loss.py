@@ -12,6 +12,7 @@ from fastgru.arguments import autocast_dtypes, check_alike
 from fastgru.backends import reference, stock_loss
 from fastgru.dispatch import context
 from fastgru.layout import Lengths
+from fastgru.loss import loss_of_rows
 from fastgru.seam import Targets
 from fastgru.targets import TARGETS_SCHEMA, as_rows, check_targets
 
@@ -46,8 +47,8 @@ def linear_cross_entropy(
     check_alike(rows, (weight,) if bias is None else (weight, bias))
 
     backend = dispatch.choose_loss(rows, weight, bias, target)
-    if backend == "torch" or rows.shape[0] == 0:
-        loss = stock_loss.linear_loss(rows, weight, bias, targets)
+    if backend == "torch" or rows.shape[0] == 0 or dispatch.keeps_logits(rows, weight):
+        loss = loss_of_rows(stock_loss.logits_of(rows, weight, bias, targets), targets, backend)
     else:
         # Without reduction, the gradients wait for backward to bring each row's weight.
         early = torch.is_grad_enabled() and reduction != "none"
@@ -70,7 +71,11 @@ def _differentiate(ctx: Any, grad: Tensor, eager: bool) -> Sequence[Tensor | Non
     hidden, weight, bias, classes, lengths, *grads = ctx.saved_tensors
     layer, targets = (hidden, weight, bias), Targets(classes, lengths, *ctx.options)
     if context.needs_reference((grad,)) if eager else torch.is_grad_enabled():
-        return reference.gradients(lambda *t: [stock_loss.linear_loss(*t, targets)], layer, [grad])
+        return reference.gradients(
+            lambda h, w, b: [stock_loss.loss(stock_loss.logits_of(h, w, b, targets), targets)],
+            layer,
+            [grad],
+        )
     needs = ctx.needs_input_grad[:3]
     if targets.reduction != "none":
         return [part * grad if needed else None for part, needed in zip(grads, needs, strict=True)]

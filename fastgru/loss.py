@@ -32,16 +32,18 @@ def masked_cross_entropy(
         logits, "logits", target, lengths, ignore_index, label_smoothing, reduction
     )
     rows = as_rows(logits)
-    backend = dispatch.choose_loss(rows, target)
-    if backend == "torch" or rows.shape[0] == 0:
-        loss = stock_loss.loss(rows, targets)
-    elif is_compiling():
-        loss = torch.ops.fastgru.loss(rows, *targets, backend)[0]
-    elif rows.requires_grad and torch.is_grad_enabled():
-        loss = _Loss.apply(rows, targets, backend)
-    else:
-        loss = backends.load(backend).loss_forward(rows, targets)[0]
+    loss = loss_of_rows(rows, targets, dispatch.choose_loss(rows, target))
     return loss.view(target.shape) if reduction == "none" else loss
+
+
+def loss_of_rows(rows: Tensor, targets: Targets, backend: str) -> Tensor:
+    if backend == "torch" or rows.shape[0] == 0:
+        return stock_loss.loss(rows, targets)
+    if is_compiling():
+        return torch.ops.fastgru.loss(rows, *targets, backend)[0]
+    if rows.requires_grad and torch.is_grad_enabled():
+        return _Loss.apply(rows, targets, backend)
+    return backends.load(backend).loss_forward(rows, targets)[0]
 
 
 def _save(ctx: Any, logits: Tensor, targets: Targets, backend: str, stats: Tensor) -> None:

@@ -33,6 +33,7 @@ def _route(
     directions: int,
     layout: Layout,
     beyond_stock: bool,
+    layers: int = 1,
     drops: bool = False,
     is_cell: bool = False,
 ) -> tuple[bool, tuple[torch.dtype, torch.dtype] | None, Route]:
@@ -44,7 +45,9 @@ def _route(
         x = x[:0].to(dtypes[0])  # the choice reads its dtype and features, not its values
     # cuDNN draws other masks than a kernel, and a checkpoint's first pass runs without gradients.
     as_training = training or drops
-    route = dispatch.choose(x, h0, weights, directions, layout, as_training, beyond_stock, is_cell)
+    route = dispatch.choose(
+        x, h0, weights, directions, layout, as_training, beyond_stock, layers, is_cell
+    )
     return training, dtypes, route
 
 
@@ -105,7 +108,7 @@ def plan_gru(
         raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
     beyond_stock = reset is not None or (lengths is not None and host_lengths is None)
     drops = training and dropout > 0 and layers > 1
-    choice = _route(x, hx, weights, directions, layout, beyond_stock, drops=drops)
+    choice = _route(x, hx, weights, directions, layout, beyond_stock, layers, drops)
     return Plan(x, hx, hidden, layout, host_lengths, *choice)
 
 

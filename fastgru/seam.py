@@ -34,6 +34,7 @@ class Call(NamedTuple):
     training: bool  # a backward pass may follow
     tf32: bool
     needs_kernel: bool  # cuDNN is no option: resets, empty rows, device lengths, torch.compile
+    layers: int = 1
 
 
 class Route(NamedTuple):

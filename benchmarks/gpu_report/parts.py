@@ -9,7 +9,7 @@ from benchmarks.gpu_report import jobs, targets
 from fastgru.dispatch import table
 from fastgru.tools import gpu_checks, gpu_timing
 from fastgru.tools.gpu_cases import DTYPES, Case
-from fastgru.tools.survey import Survey, Task, kernel_task, shape_grid
+from fastgru.tools.survey import Survey, Task, kernel_task, shape_grid, short_stacks
 
 PART_SECONDS = 450
 TIMED_PRECISIONS = ("tf32", "float16", "bfloat16")
@@ -20,6 +20,7 @@ _AUTO_SECONDS = 90  # of a precision's part, kept for timing `auto`
 _SANITIZED_CASES = (
     Case(3, 19, 5, 13, 2, "padded", state=True),
     Case(3, 19, 32, 128, 2, "packed", state=True),
+    Case(35, 2, 32, 40, 1, "reset", state=True),
     Case(3, 19, 32, 200, 1, "reset", state=True),
 )
 
@@ -58,9 +59,10 @@ class Parts:
         if not any(name.startswith(f"check/{precision}/") for name in survey.results):
             survey.check([precision], self.kernels)
         # Short sequences are no target, but the table needs them.
-        short = [] if self.small else shape_grid([4], targets.BATCHES, targets.HIDDENS, ["dense"])
+        short = shape_grid([4], targets.BATCHES, targets.HIDDENS, ["dense"])
+        short = [] if self.small else short + short_stacks([1, 16, 256], [32, 128])
         survey.deadline -= _AUTO_SECONDS
-        survey.time(precision, [*self.cases, *short], self.seconds)
+        survey.time(precision, [*self.cases, *short], self.seconds / 2)
         survey.write_table(self.table)
         survey.deadline += _AUTO_SECONDS
         more = {"cases": self.cases, "seconds": 2 * self.seconds}
@@ -84,6 +86,12 @@ class Parts:
         on_gpu = "triton or torch or cuda"  # the others need the CPU extension, and no card
         chosen = {path.relative_to(root).as_posix(): on_gpu for path in sorted(shared)}
         chosen["tests/translator/test_textbook.py"] = "cuda or fresh_dropout"
+        for path in (
+            "gru/test_auto_on_gpu",
+            "cuda_backend/test_scan",
+            "triton_backend/test_recurrence",
+        ):
+            chosen[f"tests/{path}.py"] = ""
         if self.small:
             chosen = {"tests/translator/test_textbook.py": "fresh_dropout"}
         tasks = [

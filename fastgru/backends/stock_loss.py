@@ -25,17 +25,11 @@ def loss(logits: Tensor, targets: Targets) -> Tensor:
         label_smoothing=targets.smoothing,
         reduction="none",
     )
-    return reduce(result, live, targets.reduction)[0]
+    if targets.reduction == "none":
+        return result
+    return result.sum() / live.sum().clamp_min(1) if targets.reduction == "mean" else result.sum()
 
 
-def linear_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
-    hidden = torch.where(live_rows(targets).unsqueeze(1), hidden, 0)
-    return loss(F.linear(hidden, weight, bias), targets)
-
-
-def reduce(losses: Tensor, live: Tensor, reduction: str) -> tuple[Tensor, Tensor | None]:
-    """The reduced loss, and what a mean divided by."""
-    if reduction != "mean":
-        return losses if reduction == "none" else losses.sum(), None
-    count = live.sum().clamp_min(1)
-    return losses.sum() / count, count
+def logits_of(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Targets) -> Tensor:
+    """Masked rows are zeroed first, or a NaN in one would reach the weight's gradient."""
+    return F.linear(torch.where(live_rows(targets).unsqueeze(1), hidden, 0), weight, bias)

@@ -17,6 +17,7 @@ BACKENDS = ("auto", "torch", "cpu", "triton", "cuda")
 LOOP = "loop"  # the `torch` backend's kernel for what nn.GRU cannot do
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ON_CPU = ("auto", "cpu")  # the requests that the C++ kernel answers
+_FEW_LOGITS = 1 << 24
 _CPU = Route("cpu", "the C++ kernel serves CPU tensors")
 
 
@@ -91,13 +92,14 @@ def choose_kernel(
     training: bool,
     tf32: bool,
     needs_kernel: bool,
+    layers: int = 1,
 ) -> Route:
     """The route of a call that `_refusal` has passed."""
     if x.is_cpu and requested in _ON_CPU:
         return _CPU
     sizes = (layout.steps, layout.batch, x.shape[-1], weights[1].shape[1], directions)
     ragged = layout.lengths is not None
-    call = Call(x.device, x.dtype, *sizes, ragged, training, tf32, needs_kernel)
+    call = Call(x.device, x.dtype, *sizes, ragged, training, tf32, needs_kernel, layers)
     route = gpu.choose(call, requested)
     if route.backend == "torch":
         return _fall_back(route.reason, requested, LOOP if needs_kernel else "")
@@ -112,6 +114,7 @@ def choose(
     layout: Layout,
     training: bool,
     beyond_stock: bool,
+    layers: int,
     is_cell: bool = False,
 ) -> Route:
     """The route of a GRU call. `beyond_stock` says that `nn.GRU` has no way to serve it.
@@ -120,6 +123,8 @@ def choose(
     name, and the registered operator calls `choose_kernel` when it runs.
     """
     requested = _request.name
+    if is_cell and is_stock_cell(x):
+        return Route("torch", "on a GPU, stock's cell takes less of the host's time")
     reason = _refusal(x, (x, h0, *weights), requested)
     if reason is None and not (layout.batch and x.shape[-1] and weights[1].shape[1]):
         # Nothing to compute, so no kernel is bypassed, whichever was requested.
@@ -129,7 +134,7 @@ def choose(
     if reason is None:
         tf32 = x.is_cuda and x.dtype is torch.float32 and context.allows_tf32(is_cell)
         if not is_compiling():
-            arguments = (requested, training, tf32, beyond_stock)
+            arguments = (requested, training, tf32, beyond_stock, layers)
             return choose_kernel(x, weights, directions, layout, *arguments)
         reason = _gpu_problem(x.device, x.dtype, requested, tf32)
         if reason is None:
@@ -151,6 +156,11 @@ def is_cpu_inference(x: Tensor, h0: Tensor | None, weights: Sequence[Tensor]) ->
     return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
 
 
+def is_stock_cell(x: Tensor) -> bool:
+    """Whether a cell takes stock's operator, whose three launches on a GPU need no Python."""
+    return x.is_cuda and _request.name == "auto" and not (is_compiling() or context.obstacle(()))
+
+
 def choose_loss(x: Tensor, *others: Tensor | None) -> str:
     """The backend of a loss on `x`. The cuda backend has no loss of its own and uses Triton's."""
     requested = _request.name
@@ -160,6 +170,13 @@ def choose_loss(x: Tensor, *others: Tensor | None) -> str:
             return "cpu"
         reason = _gpu_problem(x.device, x.dtype, "triton", False)
     return "triton" if reason is None else _fall_back(reason, requested).backend
+
+
+def keeps_logits(hidden: Tensor, weight: Tensor) -> bool:
+    """Whether a linear loss is so small on a GPU that a plain `F.linear` is faster than chunks."""
+    if not hidden.is_cuda or _request.name != "auto" or is_compiling():
+        return False
+    return hidden.shape[0] * weight.shape[0] <= _FEW_LOGITS
 
 
 def is_cudnn(x: Tensor, *others: Tensor) -> bool:

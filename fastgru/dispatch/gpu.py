@@ -21,7 +21,8 @@ BACKEND_OF = {
 KERNELS = tuple(BACKEND_OF)
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-_SELF_CONTAINED = ("resident", "stepped")  # their programs never wait on each other
+_SELF_CONTAINED = ("rowwise", "resident", "stepped")  # their programs never wait on each other
+_PREFERRED = ("rowwise", "cluster", "resident", "grid", "stepped")  # where nothing was measured
 _NEAR = 3.0  # doublings; a measurement further away says little about a call
 _MARGIN = 1.05  # a kernel must beat cuDNN by this much, as the call is not the shape measured
 _forced: ContextVar[str | None] = ContextVar("fastgru_kernel", default=None)
@@ -107,28 +108,28 @@ def _driver_problem() -> str | None:
 
 @functools.lru_cache(maxsize=16384)
 def _choose(call: Call, requested: str, forced: str | None) -> Route:
-    if forced or requested == "cuda":
-        kernel = forced or "cluster"
-        why = problem(call, kernel)
-        return Route("torch", why) if why else _route(call, kernel, "it was asked for by name")
+    if forced:
+        why = problem(call, forced)
+        return Route("torch", why) if why else _route(call, forced, "it was asked for by name")
     if why := problem(call, "stepped"):
         return Route("torch", why)
 
     found = table.find(call.device)
     precision = table.precision_of(call.dtype, call.tf32)
     passed = found.passed.get(precision, {}) if found else {}
+    candidates = [kernel for kernel in _PREFERRED if requested in ("auto", BACKEND_OF[kernel])]
     usable = [
         kernel
-        for kernel in ("cluster", "resident", "grid", "stepped")
-        if passed.get(kernel, kernel in _SELF_CONTAINED)
-        and requested in ("auto", BACKEND_OF[kernel])
-        and problem(call, kernel) is None
+        for kernel in candidates
+        if passed.get(kernel, kernel in _SELF_CONTAINED) and problem(call, kernel) is None
     ]
     may_decline = requested == "auto" and not call.needs_kernel
     if not usable:
         if requested == "auto":
             return Route("torch", "no kernel that fits passed its checks on this card")
-        usable = ["stepped"]
+        usable = candidates[-1:]  # asked for by name, a backend runs the kernel that serves most
+        if why := problem(call, usable[0]):
+            return Route("torch", why)
 
     entry = found.nearest(call) if found else None
     if found and entry and entry.distance(call) <= _NEAR:
@@ -146,7 +147,9 @@ def _choose(call: Call, requested: str, forced: str | None) -> Route:
             return _route(call, best, reason)
 
     if not may_decline:
-        reason = "cuDNN cannot serve this call" if requested == "auto" else "Triton was asked for"
+        reason = (
+            "cuDNN cannot serve this call" if requested == "auto" else f"{requested} was asked for"
+        )
         return _route(call, usable[0], reason)
     for kernel in usable:
         if reason_to_win := _expected_win(call, kernel):
@@ -156,15 +159,17 @@ def _choose(call: Call, requested: str, forced: str | None) -> Route:
 
 def _expected_win(call: Call, kernel: str) -> str | None:
     """Without measurements: why the kernel should beat cuDNN, going by the launches of each."""
-    if call.dtype == torch.float32 and not call.tf32:
-        return None  # without tensor cores the products decide, and cuDNN's are tuned
-    if call.batch * call.input_size * call.hidden > 2**24:
-        return None  # likewise once a step's share of the projection outlasts a launch
-    if kernel == "resident" and not table.cudnn_persists(call):
+    on_tensor_cores = call.tf32 or call.dtype != torch.float32
+    if call.batch * call.input_size * call.hidden > (2**24 if on_tensor_cores else 2**20):
+        return None  # the products decide, and cuDNN's are tuned for each card
+    if table.cudnn_persists(call):
+        host_decides = call.layers > 1 and call.steps < 64 and not call.training
+        if kernel == "rowwise" and not host_decides:
+            return "its steps are shorter than those of cuDNN's own single launch"
+    elif kernel in ("rowwise", "resident"):
         return "it takes one launch where cuDNN takes some for each step"
-    small_step = call.hidden <= 512 and call.batch * call.hidden <= 2**15
-    if kernel == "stepped" and call.hidden > 192 and call.directions == 2 and small_step:
-        return "it takes one launch a step for both directions, where cuDNN takes some for each"
+    elif on_tensor_cores and call.hidden <= 512 and call.batch * call.hidden <= 2**15:
+        return "it takes fewer launches than cuDNN, and the products are small"
     return None
 
 

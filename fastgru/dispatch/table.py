@@ -34,6 +34,7 @@ class Entry(NamedTuple):
     input_size: int
     hidden: int
     directions: int
+    layers: int
     seconds: dict[str, float]
 
     def distance(self, call: Call) -> float:
@@ -43,6 +44,7 @@ class Entry(NamedTuple):
             + abs(math.log2(self.batch * self.directions / (call.batch * call.directions)))
             + abs(math.log2(self.steps / call.steps)) / 2
             + abs(math.log2(self.input_size / call.input_size)) / 4
+            + abs(math.log2(self.layers / call.layers))
             + 2 * (self.ragged != call.ragged)
         )
 
@@ -112,29 +114,44 @@ def write_json(path: Path, content: object) -> None:
 
 @functools.cache
 def find(device: torch.device) -> Table | None:
-    """The user's table for this card and these versions, else a shipped one."""
+    """The user's table for this card and these versions, else a shipped one for this card.
+
+    A shipped table for other versions does not vouch for `grid`, whose barrier Triton compiles.
+    """
     pattern, wanted = f"{_card_prefix(device)}*.json", identity(device)
-    ignored: list[str] = []
-    for directory in (user_directory(), SHIPPED):
-        for path in sorted(directory.glob(pattern)):
-            try:
-                content = json.loads(path.read_text())
-                if content["identity"] == wanted:
-                    table = _parse(path, content)
-                    _warn_about([note for note in ignored if note.endswith("damaged")])
-                    return table
-                if directory != SHIPPED:  # a shipped table for other versions is no fault
-                    ignored.append(f"{path} was measured with other versions")
-            except (OSError, ValueError, LookupError, TypeError, AttributeError):
-                ignored.append(f"{path} is damaged")
-    _warn_about(ignored)
-    return None
+    damaged: list[str] = []
+    stale: list[str] = []
+    found = None
+    for path in (*sorted(user_directory().glob(pattern)), *sorted(SHIPPED.glob(pattern))):
+        try:
+            content = json.loads(path.read_text())
+            measured = content["identity"]
+            if measured == wanted:
+                found, stale = _parse(path, content), []
+                break
+            if path.parent != SHIPPED:
+                stale.append(f"{path} was measured with other versions")
+            elif measured["format"] == FORMAT:
+                found = _parse(path, content)
+                for kernels in found.passed.values():
+                    kernels["grid"] = False
+        except (OSError, ValueError, LookupError, TypeError, AttributeError):
+            damaged.append(f"{path} is damaged")
+    _warn_about(damaged + stale)
+    return found
 
 
 def _parse(path: Path, content: dict[str, Any]) -> Table:
     entries = [Entry(**row) for row in content["entries"]]
     for entry in entries:
-        sizes = (entry.steps, entry.batch, entry.input_size, entry.hidden, entry.directions)
+        sizes = (
+            entry.steps,
+            entry.batch,
+            entry.input_size,
+            entry.hidden,
+            entry.directions,
+            entry.layers,
+        )
         if not all(0 < number < math.inf for number in (*sizes, *entry.seconds.values())):
             raise ValueError(f"impossible entry {entry}")
     passed = {precision: dict(kernels) for precision, kernels in content["passed"].items()}

@@ -38,7 +38,7 @@ class Case(NamedTuple):
         if kernel == "auto":
             return None
         ragged, tf32 = self.form in ("packed", "padded"), precision == "tf32"
-        call = Call(device, DTYPES[precision], *self[:5], ragged, True, tf32, False)
+        call = Call(device, DTYPES[precision], *self[:5], ragged, True, tf32, False, self.layers)
         return gpu.problem(call, kernel)
 
 

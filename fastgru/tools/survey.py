@@ -16,6 +16,7 @@ from fastgru.tools.gpu_cases import Case
 from fastgru.tools.isolation import Job, Record, run_job
 
 REPEATS = 1000
+_CUDA_KERNELS = [kernel for kernel, backend in gpu.BACKEND_OF.items() if backend == "cuda"]
 
 
 class Task(NamedTuple):
@@ -70,7 +71,7 @@ class Survey:
                 self.on_result()
 
     def check(self, precisions: Sequence[str], kernels: Sequence[str]) -> None:
-        if "cluster" in kernels:
+        if set(kernels) & set(_CUDA_KERNELS):
             self.run([Task("primitives", gpu_checks.check_primitives, {})])
         cases = gpu_checks.REHEARSAL_CASES if self.rehearsal else gpu_checks.CASES
         more = {"cases": cases, "repeats": 1 if self.rehearsal else REPEATS}
@@ -110,7 +111,7 @@ class Survey:
             or (result["records"] and (result["failure"] or "").startswith("exit status"))
         ]
         if verdict(self.results.get("primitives")) != "passed":
-            spoiled.append([precision, "cluster"])
+            spoiled += [[precision, kernel] for kernel in _CUDA_KERNELS]
         return {
             kernel: verdict(result) == "passed" and [precision, kernel] not in spoiled
             for kernel, result in self._checks(precision).items()
@@ -143,7 +144,7 @@ class Survey:
                     stock = row.setdefault(table.CUDNN, record[mode]["stock"])
                     row[kernel] = stock * record[mode]["ours"] / record[mode]["stock"]
         return [
-            table.Entry(precision, training, case.form != "dense", *case[:5], seconds)
+            table.Entry(precision, training, case.form != "dense", *case[:5], case.layers, seconds)
             for (case, training), seconds in times.items()
         ]
 
@@ -172,3 +173,9 @@ def shape_grid(
         for count in steps
         for form in forms
     ]
+
+
+def short_stacks(batches: Sequence[int], hiddens: Sequence[int]) -> list[Case]:
+    """Few steps through several layers, where cuDNN's single call can take less host time."""
+    cases = shape_grid([4], batches, hiddens, ["dense"])
+    return [case._replace(layers=4) for case in cases if case.hidden <= 256]

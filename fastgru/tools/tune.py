@@ -7,7 +7,7 @@ import torch
 
 from fastgru.dispatch import gpu, table
 from fastgru.tools.gpu_cases import DTYPES
-from fastgru.tools.survey import Survey, shape_grid, verdict
+from fastgru.tools.survey import Survey, shape_grid, short_stacks, verdict
 
 _SIZES = {
     "hidden": [32, 64, 128, 256, 512, 1024, 2048],
@@ -51,6 +51,7 @@ def run(args: argparse.Namespace) -> int:
     survey = Survey(device, args.limit)
     survey.check(args.precision, args.kernel)
     cases = shape_grid(args.steps, args.batch, args.hidden, ("dense", "packed"))
+    cases += short_stacks(args.batch, args.hidden)
     for precision in args.precision:
         survey.time(precision, cases, seconds=0.1)
         passed = [kernel for kernel, sound in survey.passed(precision).items() if sound]

@@ -49,6 +49,7 @@ def emulate(sanitizer=None, mutation=None, arch=90, seed=0):
 
 def forget_choices():
     recurrence._load_problem.cache_clear()
+    recurrence._plan.cache_clear()
     gpu.reload_tables()
 
 

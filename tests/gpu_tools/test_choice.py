@@ -23,13 +23,27 @@ def nothing_shipped(tmp_path, monkeypatch):
     monkeypatch.setattr(table, "SHIPPED", tmp_path / "shipped")
 
 
+@pytest.fixture(autouse=True)
+def cuda_kernels(monkeypatch):
+    """Absent, as they are without a card, until a test adds their names."""
+    present, problem = set(), gpu.problem
+
+    def unless_present(call, kernel):
+        if gpu.BACKEND_OF[kernel] == "triton":
+            return problem(call, kernel)
+        return None if kernel in present else "absent"
+
+    monkeypatch.setattr(gpu, "problem", unless_present)
+    return present
+
+
 def chosen(requested="auto", **changes):
     route = gpu.choose(CALL._replace(**changes), requested)
     return route.kernel or route.backend
 
 
 def store(directory, passed, **seconds):
-    entry = table.Entry("float16", True, False, 100, 16, 64, 64, 1, seconds)
+    entry = table.Entry("float16", True, False, 100, 16, 64, 64, 1, 1, seconds)
     path = directory / table.file_name(DEVICE)
     table.write(path, DEVICE, {"float16": {name: name in passed for name in gpu.KERNELS}}, [entry])
     gpu.reload_tables()
@@ -39,8 +53,8 @@ def store(directory, passed, **seconds):
 def test_without_a_table_cudnn_keeps_what_is_in_doubt():
     assert chosen() == "torch"
     assert chosen(ragged=True) == "resident"
-    assert chosen(ragged=True, dtype=torch.float32, hidden=16) == "torch"
-    assert chosen(hidden=256, directions=2) == "stepped"
+    assert chosen(dtype=torch.float32, hidden=256) == "torch"
+    assert chosen(hidden=256) == "stepped"
     assert chosen(hidden=2048, directions=2) == "torch"
 
 
@@ -70,7 +84,7 @@ def test_auto_follows_the_table_and_says_so(tables):
 def test_a_measurement_does_not_carry_across_cudnns_change_of_algorithm(tables):
     store(tables, ["grid"], cudnn=2, grid=1)
     assert chosen(hidden=128) == "grid"
-    assert chosen(hidden=129) == "torch"
+    assert "table" not in gpu.choose(CALL._replace(hidden=129), "auto").reason
 
 
 def test_cudnn_wins_ties_unless_it_is_no_option(tables):
@@ -84,8 +98,15 @@ def test_a_kernel_that_did_not_pass_is_never_picked(tables):
     assert chosen() == chosen(needs_kernel=True, steps=1, batch=1) == "stepped"
 
 
-def test_the_cluster_kernel_needs_a_table(tables, monkeypatch):
-    monkeypatch.setattr(gpu, "problem", lambda call, kernel: None)
+def test_the_rowwise_kernel_needs_no_table(cuda_kernels):
+    cuda_kernels.update(["rowwise", "cluster"])
+    assert chosen() == chosen(dtype=torch.float32) == chosen("cuda") == "rowwise"
+    assert chosen(layers=4, steps=4, training=False) == chosen(batch=10_000) == "torch"
+
+
+def test_the_cluster_kernel_needs_a_table(tables, cuda_kernels):
+    assert gpu.choose(CALL._replace(hidden=65), "cuda").reason == "absent"
+    cuda_kernels.add("cluster")
     assert chosen(needs_kernel=True) == "resident"
     assert chosen("cuda") == "cluster"
     store(tables, ["resident", "cluster"], cudnn=3, resident=2, cluster=1)
@@ -98,6 +119,17 @@ def test_the_users_table_comes_before_the_shipped_one(tables):
     assert chosen() == "grid"
     store(tables, ["stepped"], cudnn=2, stepped=1)
     assert chosen() == "stepped"
+
+
+def test_a_shipped_table_for_other_versions_vouches_for_all_but_grid(cuda_kernels):
+    cuda_kernels.add("cluster")
+    path = store(table.SHIPPED, ["grid", "cluster"], cudnn=3, cluster=2, grid=1)
+    content = json.loads(path.read_text())
+    content["identity"]["triton"] = "1.0"
+    table.write_json(path, content)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert chosen() == "cluster"
 
 
 @pytest.mark.parametrize(

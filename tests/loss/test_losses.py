@@ -160,6 +160,16 @@ def test_linear(device, monkeypatch, reduction, lengths, bias):
     assert_close(with_gradients(loss * 3, inputs), with_gradients(expected * 3, exact))
 
 
+def test_linear_through_kept_logits(device, monkeypatch):
+    monkeypatch.setattr(fastgru.dispatch, "keeps_logits", lambda *_: True)
+    inputs, target = layer(device), torch.randint(53, (3, 4))
+    exact = [double(tensor) for tensor in inputs]
+    inputs[0].data[1, 3] = math.nan
+    loss = linear_cross_entropy(*inputs[:2], target.to(device), inputs[2], LENGTHS)
+    expected = stock_linear(*exact[:2], target, exact[2], LENGTHS)
+    assert_close(with_gradients(loss, inputs), with_gradients(expected, exact))
+
+
 @pytest.mark.parametrize("trained", range(3))
 def test_linear_with_one_trained_input(device, trained):
     inputs, target = layer(device), torch.randint(53, (3, 4))

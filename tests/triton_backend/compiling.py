@@ -88,7 +88,7 @@ def run_sample(arch):
     walks = {
         80: [("grid", "float16", 16, 1024), ("stepped", "float16", 48, 1024)],
         89: [("grid", "tf32", 128, 512)],
-        90: [("grid", "bfloat16", 16, 1024), ("grid", "tf32", 16, 512)],
+        90: [("grid", "bfloat16", 16, 1024), ("grid", "tf32", 16, 512), ("grid", "tf32", 256, 512)],
         100: [("grid", "bfloat16", 16, 1024), ("resident", "bfloat16", 16, 128)],
     }
     run_layer("resident", *resident[arch])

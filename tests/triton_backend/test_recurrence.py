@@ -3,6 +3,7 @@
 import functools
 import inspect
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from triton.runtime import interpreter
 
 import fastgru
 from fastgru.backends import triton as backend
-from fastgru.backends.triton import barrier, products, recurrence, tiles
+from fastgru.backends.triton import barrier, cublas, products, recurrence, tiles
 from fastgru.seam import Layout, Needs, Route
 from fastgru.tools.gpu_cases import Case, Workload, running
 from fastgru.tools.gpu_checks import accuracy, relative_error
@@ -80,6 +81,28 @@ def test_low_precisions(kernel, precision):
 def test_each_way_to_cut_a_product(tiling, monkeypatch):
     monkeypatch.setitem(tiles.TILINGS, "stepped", lambda *_: tiling)
     assert_accurate("stepped", Case(2, 3, 4, 70, state=True), "float16")
+
+
+def test_backward_on_transposed_weights(monkeypatch):
+    monkeypatch.setitem(tiles.TILINGS, "stepped", lambda *_: tiles.Tiling(64, 32, 4, depth=32))
+    stock = Workload(Case(3, 3, 4, 70, 2, state=True), torch.float32, DEVICE)
+    found, _ = scan("stepped", stock, tf32=True)
+    assert relative_error(found, stock.variant(dtype=torch.float64).train()) < 2e-3
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16", "tf32"])
+@pytest.mark.parametrize("bias", [True, False])
+def test_weight_gradients_by_cublas(precision, bias, monkeypatch):
+    """Without a card, `torch.mm` stands in for the one call."""
+    product = (
+        cublas.transposed_product if DEVICE.type == "cuda" else lambda a, b: a.float().T @ b.float()
+    )
+    monkeypatch.setattr(cublas, "transposed_product", spy := mock.Mock(wraps=product))
+    monkeypatch.setattr(cublas, "serves", lambda _: True)
+    monkeypatch.setattr(tiles, "on_tensor_cores", lambda *_: True)
+    monkeypatch.setattr(products, "CUBLAS_WORK", {2: 0, 4: 0})
+    assert_accurate("resident", Case(5, 7, 9, 21, 2, "padded", bias=bias), precision)
+    assert spy.call_count == (6 if bias else 4)
 
 
 @pytest.mark.parametrize("bias", [True, False])

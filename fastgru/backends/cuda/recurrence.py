@@ -49,7 +49,7 @@ def _load_problem(
         if hidden > (most := variants.max_hidden(kernel, dtype, arch)):
             return f"on sm_{arch} the {kernel} kernel holds hidden sizes up to {most} in {dtype}"
         for walk in ("forward", "backward") if training else ("forward",):
-            driver.load(variants.walk_variant(kernel, walk, dtype, hidden), device)
+            _plan(kernel, walk, device, dtype, hidden)
     except variants.KernelError as error:
         return str(error)
     return None
@@ -66,9 +66,18 @@ def _launch(
     """The arguments are in the order of the structs in `walk.cuh`; `given` are the caller's."""
     _, directions, _, hidden = gates.shape
     steps, batch, offsets, lengths, reset = layout
-    variant = variants.walk_variant(kernel, walk, gates.dtype, hidden)
+    loaded, rows, alignment = _plan(kernel, walk, gates.device, gates.dtype, hidden)
     # The kernels rely on each tensor starting as aligned as its rows; the rare other is copied.
-    size = math.gcd(hidden * gates.itemsize, _WIDEST_LOAD)
-    aligned = [t if t is None or t.data_ptr() % size == 0 else t.clone() for t in given]
+    aligned = [t if t is None or t.data_ptr() % alignment == 0 else t.clone() for t in given]
     arguments = (steps, batch, directions, offsets, lengths, reset, *aligned, *rest)
-    driver.load(variant, gates.device).launch(-(-batch // variant.rows), directions, arguments)
+    loaded.launch(-(-batch // rows), directions, arguments)
+
+
+@functools.cache
+def _plan(
+    kernel: str, walk: str, device: torch.device, dtype: torch.dtype, hidden: int
+) -> tuple[driver.Kernel, int, int]:
+    """The loaded kernel, the rows that a cluster of it walks, and its widest load in bytes."""
+    variant = variants.walk_variant(kernel, walk, dtype, hidden)
+    alignment = math.gcd(hidden * dtype.itemsize, _WIDEST_LOAD)
+    return driver.load(variant, device), variant.rows, alignment

@@ -128,11 +128,17 @@ def scan_backward(
     return grad_x, grad_h0, grad_weights
 
 
-def _by_role(weights: Sequence[Tensor], directions: int) -> list[Any]:
+def _by_role(weights: Sequence[Tensor], directions: int) -> tuple[Any, ...]:
     """Regroup as the pairs w_ih, w_hh, b_ih and b_hh."""
     dense = [weight.contiguous() for weight in weights]
-    reverse = dense if directions == 1 else dense[len(dense) // 2 :]
-    return [*zip(dense, reverse, strict=False), (None, None), (None, None)][:4]
+    if len(dense) == 2 * directions:
+        return (dense[0], dense[-2]), (dense[1], dense[-1]), (None, None), (None, None)
+    return (
+        (dense[0], dense[-4]),
+        (dense[1], dense[-3]),
+        (dense[2], dense[-2]),
+        (dense[3], dense[-1]),
+    )
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -15,7 +15,7 @@ from fastgru.seam import Targets
 _WIDEST_BLOCK = 4096
 _SMALLEST_TILE = 2048  # logits a program; narrow rows share one
 # Each chunk reads the weight twice and updates its gradient, so it has a minimum of rows as well.
-_CHUNK_LOGITS = 1 << 25
+_CHUNK_LOGITS = 1 << 26
 _FEWEST_ROWS = 384
 
 
@@ -74,7 +74,11 @@ def linear_loss(
     size = ceil_div(count, ceil_div(count, most))  # even chunks
     buffer = hidden.new_empty(size, len(weight))
     losses = hidden.new_empty(count, dtype=torch.float32)
-    scale = losses.new_ones(1).expand(count) if scale is None else scale
+    # In float16 a mean's factor would underflow, so there it comes last, in float32.
+    factor = 1 / live.sum().clamp_min(1).float() if targets.reduction == "mean" else None
+    late = factor is not None and hidden.dtype == torch.float16
+    if scale is None:
+        scale = (losses.new_ones(1) if factor is None or late else factor).expand(count)
     shapes = zip((hidden.shape, weight.shape, weight.shape[:1]), needs, strict=True)
     grads = [losses.new_empty(shape) if needed else None for shape, needed in shapes]
     grad_hidden, grad_weight, grad_bias = grads
@@ -98,9 +102,9 @@ def linear_loss(
         if grad_bias is not None:
             _add_product(grad_bias[None], logits.new_ones(1, len(rows)), logits, keep=start > 0)
 
-    # A mean's factor comes last, in float32, where it cannot underflow.
-    loss, divisor = stock_loss.reduce(losses, live, targets.reduction)
-    return loss, [grad if grad is None or divisor is None else grad.div_(divisor) for grad in grads]
+    if factor is None:
+        return losses if targets.reduction == "none" else losses.sum(), grads
+    return losses.sum() * factor, [g.mul_(factor) if late and g is not None else g for g in grads]
 
 
 def _add_product(out: Tensor, a: Tensor, b: Tensor, keep: bool) -> None:
@@ -139,7 +143,7 @@ def _kernel(
         "DENSE": dense,
         "SMOOTH": smooth,
     }
-    warps = 8 if block == _WIDEST_BLOCK else 4
+    warps = 8 if block * dtype.itemsize > 8192 else 4
     # Debugging keeps the assert.
     return Kernel(getattr(loss_kernels, name), dtype, constants, num_warps=warps, debug=True)
 

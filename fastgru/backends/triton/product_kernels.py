@@ -68,11 +68,11 @@ def input_gradient(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
     TF32: tl.constexpr,
-    SWAPPED: tl.constexpr,
 ) -> None:
+    """Tensor cores read a right operand of TF32 only along the sum, so that case is transposed."""
     rows, columns = _output_tile(FEATURES, ROWS, COLUMNS)
     in_rows, in_columns = rows < positions, columns < FEATURES
-    total = tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), tl.float32)
+    total = tl.zeros((COLUMNS, ROWS) if TF32 else (ROWS, COLUMNS), tl.float32)
     for direction in tl.static_range(DIRECTIONS):
         left = gate_grads + (rows.to(tl.int64) * DIRECTIONS + direction) * (4 * HIDDEN)
         right = (w_reverse if direction else w_forward) + columns
@@ -81,11 +81,11 @@ def input_gradient(
             grads = tl.load(left + across, mask=in_rows & (across < 3 * HIDDEN), other=0.0)
             weight_rows = _input_weight_row(down, HIDDEN).to(tl.int64) * FEATURES
             weights = tl.load(right + weight_rows, mask=in_columns & (down < 3 * HIDDEN), other=0.0)
-            if SWAPPED:
+            if TF32:
                 total = dot(as_operand(weights.T, weights.dtype, TF32), grads.T, total, TF32)
             else:
                 total = dot(as_operand(grads, grads.dtype, TF32), weights, total, TF32)
-    total = total.T if SWAPPED else total
+    total = total.T if TF32 else total
     store_float(grad_x + rows.to(tl.int64) * FEATURES + columns, total, in_rows & in_columns)
 
 

@@ -1,7 +1,8 @@
 """The GRU's products over all steps: the input projection and the gradients that mirror it.
 
 They are Triton's because `torch.mm` has no per-call TF32 switch, and because one launch then
-covers both directions, the biases and the padding. All tensors are contiguous.
+covers both directions, the biases and the padding. Large weight gradients are cuBLAS's.
+All tensors are contiguous.
 """
 
 import functools
@@ -29,8 +30,6 @@ class Blocks(NamedTuple):
     columns: int
     depth: int
     tf32: bool
-    stages: int = tiles.STAGES
-    swapped: bool = False
 
     def needed(self, rows: int, columns: int) -> int:
         return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
@@ -104,7 +103,8 @@ def _large_weight_gradients(
         results.append(times(grads[:, :-hidden], x.view(positions, -1)).roll(-hidden, 0))
         results.append(times(grads[:, hidden:], saved[:, direction, -1]))
         if bias:
-            sums = grads.sum(0)
+            # As a product: `sum` takes some 100 MB of scratch memory at this shape.
+            sums = cublas.transposed_product(grads, x.new_ones(positions, 1))[:, 0].to(x.dtype)
             results += [sums[:-hidden].roll(-hidden), sums[hidden:].clone()]
     return results
 
@@ -121,6 +121,7 @@ def _plan_projection(
     hidden: int,
 ) -> tuple[Kernel, Grid]:
     blocks = _blocks(device, dtype, tf32, positions, 3 * hidden, features)
+    blocks = _widened(device, blocks, blocks._replace(columns=256), positions, 3 * hidden)
     kernel = _kernel("project", dtype, blocks, FEATURES=features, HIDDEN=hidden, SLOTS=slots)
     return kernel, (blocks.needed(positions, 3 * hidden), directions, 1)
 
@@ -136,6 +137,7 @@ def _plan_input_gradient(
     hidden: int,
 ) -> tuple[Kernel, Grid]:
     blocks = _blocks(device, dtype, tf32, positions, features, 3 * hidden)
+    blocks = _widened(device, blocks, blocks._replace(rows=256), positions, features)
     sizes = {"FEATURES": features, "HIDDEN": hidden, "DIRECTIONS": directions}
     kernel = _kernel("input_gradient", dtype, blocks, **sizes)
     return kernel, (blocks.needed(positions, features), 1, 1)
@@ -184,12 +186,24 @@ def _blocks(
     return large._replace(rows=64, columns=min(64, large.columns))
 
 
+def _widened(
+    device: torch.device, blocks: Blocks, wider: Blocks, rows: int, columns: int
+) -> Blocks:
+    """In TF32 the left operand passes through registers, which a wider right one repays."""
+    card = tiles.card_of(device)
+    fits = (
+        tiles.STAGES * (wider.rows + wider.columns) * wider.depth * 4 <= card.shared_bytes * 2 // 3
+    )
+    busy = min(rows, columns) >= 256 and wider.needed(rows, columns) >= card.processors
+    return wider if blocks.tf32 and fits and busy else blocks
+
+
 @functools.cache
 def _kernel(name: str, dtype: torch.dtype, blocks: Blocks, **sizes: int) -> Kernel:
     constants = {field.upper(): value for field, value in blocks._asdict().items()}
     warps = 8 if blocks.rows * blocks.columns > 64 * 128 else 4
     function = getattr(product_kernels, name)
-    return Kernel(function, dtype, constants | sizes, num_warps=warps, num_stages=blocks.stages)
+    return Kernel(function, dtype, constants | sizes, num_warps=warps, num_stages=tiles.STAGES)
 
 
 @functools.cache

@@ -68,6 +68,11 @@ def _launch(
     _, directions, slots, hidden = gates.shape
     device, sizes = gates.device, (layout.batch, hidden, directions)
     kernel, grid = _plan(name, route.kernel, device, gates.dtype, route.tf32, slots, *sizes)
+    if kernel.constants.get("TRANSPOSED"):
+        turned = [
+            w_hh.view(3, hidden, hidden).mT.contiguous() for w_hh in pointers[1 : 1 + directions]
+        ]
+        pointers[1:3] = turned[0], turned[-1]
     if not turns:
         kernel.launch(device, grid, pointers, layout[:2])
     elif kernel.options["launch_cooperative_grid"]:
@@ -95,6 +100,7 @@ def _plan(
     if tiling is None:
         raise ValueError(f"the {kind} kernel cannot serve hidden size {hidden}")
     grid = tiling.grid(batch, hidden, directions)
+    tf32 = tf32 and dtype == torch.float32
     cooperative = kind == "grid" and programs_can_meet(grid)
     return _kernel(name, dtype, hidden, slots, tiling, tf32, cooperative), grid
 
@@ -116,15 +122,16 @@ def _kernel(
         "UNITS": tiling.units,
         "DEPTH": tiling.depth,
         "SPLIT": tiling.split,
-        "TRANSPOSED": tiling.transposed,
-        "TF32": tf32 and dtype == torch.float32,
+        "TF32": tf32,
+        # A warp group reads TF32 only along the sum, so backward is given the weights transposed.
+        "TRANSPOSED": tf32 and tiling.rows >= tiles.WARP_GROUP_ROWS and tiling.depth < hidden,
     }
     return Kernel(
         getattr(stepped if tiling.depth else resident, name),
         dtype,
         constants,
         num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        num_stages=tiles.STAGES,
         maxnreg=255,  # or the assembler spills to make room for a second program
         launch_cooperative_grid=cooperative,
     )

@@ -145,7 +145,7 @@ def stepped_backward(
     DEPTH: tl.constexpr,
     SPLIT: tl.constexpr,
     TF32: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,  # each gate's weights are
 ) -> None:
     """A turn finishes the later step's product, then starts its own. h0 takes one more turn."""
     DTYPE: tl.constexpr = saved.dtype.element_ty

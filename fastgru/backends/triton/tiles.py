@@ -19,18 +19,17 @@ class Tiling(NamedTuple):
     warps: int
     depth: int = 0  # this and `split` are for the stepped and grid kernels
     split: int = 1
-    stages: int = STAGES
-    transposed: bool = False
 
     def grid(self, batch: int, hidden: int, directions: int) -> tuple[int, int, int]:
         return ceil_div(batch, self.rows), ceil_div(hidden, self.units), directions
 
 
 INTERPRETER = Card(processors=8, shared_bytes=227 * 1024)
-STEPPED_TILES = ((16, 16), (32, 16), (16, 32), (32, 32), (64, 32), (64, 64))
+STEPPED_TILES = ((16, 16), (16, 32), (32, 16), (32, 32), (64, 32), (64, 64))
+
+WARP_GROUP_ROWS = 64  # from here on four warps share one product, read from shared memory
 
 _SHORTEST_DOT = 16
-_SMALL_TILE = 512  # elements: too few for eight warps to share
 _OPERAND_REGISTER_BYTES = 128 * 1024  # half of a multiprocessor's registers
 
 
@@ -69,52 +68,34 @@ def resident_tiling(
     return Tiling(8 if idle or units * dtype.itemsize > 256 else 16, units, warps=units // 16)
 
 
-def grid_tiling(
-    card: Card, dtype: torch.dtype, tf32: bool, batch: int, hidden: int, directions: int
-) -> Tiling:
-    """The stepped kernel's tile. A small one is split over its warps, with the weights held."""
-    tiling = stepped_tiling(card, dtype, tf32, batch, hidden, directions)
-    rows, units = tiling.rows, tiling.units
-    if rows * units > _SMALL_TILE or not on_tensor_cores(dtype, tf32):
-        return tiling
-    depth = padded(hidden)
-    in_registers = (rows + 3 * units) * depth * dtype.itemsize
-    in_shared_memory = 3 * (rows + units) * depth * dtype.itemsize
-    if in_registers > _OPERAND_REGISTER_BYTES or in_shared_memory > card.shared_bytes * 7 // 8:
-        # These products keep one stage in registers, as they do any row of unaligned elements.
-        deepest = depth if _whole_vectors(hidden, dtype) else 128
-        depth = _streamed_depth(card, (STAGES - 1) * (rows + units) * dtype.itemsize, deepest)
-    warps = 8 if depth * dtype.itemsize >= 512 or 128 <= depth < hidden else 4
-    return Tiling(rows, units, warps, depth, warps if depth >= warps * _SHORTEST_DOT else 1)
-
-
 def stepped_tiling(
     card: Card, dtype: torch.dtype, tf32: bool, batch: int, hidden: int, directions: int
 ) -> Tiling:
-    """The smallest tile that needs no more than one program a multiprocessor, else the largest.
-
-    A launch outlasts a small tile's product, so nothing is gained by splitting it.
-    """
+    """The smallest tile that needs no more than one program a multiprocessor, else the largest."""
     for rows, units in STEPPED_TILES:
         if ceil_div(batch, rows) * ceil_div(hidden, units) * directions <= card.processors:
             break
-    warps = 8 if rows * units > _SMALL_TILE else 4
     if not on_tensor_cores(dtype, tf32):
-        return Tiling(rows, units, warps, _SHORTEST_DOT)
-    deepest = min(padded(hidden), (256 if _whole_vectors(hidden, dtype) else 64) // dtype.itemsize)
-    depth = _streamed_depth(card, STAGES * (rows + units) * dtype.itemsize, deepest)
-    return Tiling(rows, units, warps, depth)
+        return Tiling(rows, units, 8 if rows * units > 512 else 4, _SHORTEST_DOT)
+    size, depth = dtype.itemsize, padded(hidden)
+    whole = _whole_vectors(hidden, dtype)  # other rows pass through registers, element by element
+    if rows >= WARP_GROUP_ROWS:
+        return Tiling(rows, units, units // 8, min(depth, (128 if whole else 64) // size))
+
+    # A smaller tile's product is split over its warps, with the weights held where they fit.
+    in_registers = (rows + 3 * units) * depth * size
+    room = card.shared_bytes * 7 // 8  # the rest is for moving tiles between layouts
+    fits = in_registers <= _OPERAND_REGISTER_BYTES and 3 * (rows + units) * depth * size <= room
+    if fits and (whole or rows * units <= 512):
+        warps = 8 if depth * size >= 512 and rows * units <= 512 else 4
+    else:
+        warps, depth = 4, min(depth, (512 if whole else 128) // size)
+        while 3 * (STAGES - 1) * (rows + units) * depth * size > room:
+            depth //= 2
+    return Tiling(rows, units, warps, depth, warps if depth >= warps * _SHORTEST_DOT else 1)
 
 
-TILINGS = {"resident": resident_tiling, "stepped": stepped_tiling, "grid": grid_tiling}
-
-
-def _streamed_depth(card: Card, bytes_a_unit: int, depth: int) -> int:
-    """Halve the depth until the three gates' operands, which backward streams, fit."""
-    budget = card.shared_bytes * 3 // 4  # the rest is for moving tiles between layouts
-    while depth > _SHORTEST_DOT and 3 * depth * bytes_a_unit > budget:
-        depth //= 2
-    return depth
+TILINGS = {"resident": resident_tiling, "stepped": stepped_tiling, "grid": stepped_tiling}
 
 
 def _whole_vectors(hidden: int, dtype: torch.dtype) -> bool:
