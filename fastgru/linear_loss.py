@@ -14,7 +14,7 @@ from fastgru.dispatch import context
 from fastgru.layout import Lengths
 from fastgru.loss import loss_of_rows
 from fastgru.seam import Targets
-from fastgru.targets import TARGETS_SCHEMA, as_rows, check_targets
+from fastgru.targets import TARGETS_SCHEMA, as_rows, check_targets, restored
 
 Layer = Sequence[Any]  # the hidden rows, the weight, and the bias or None
 
@@ -64,12 +64,15 @@ def linear_cross_entropy(
 
 def _save(ctx: Any, layer: Layer, targets: Targets, backend: str, grads: Sequence[Any]) -> None:
     ctx.options, ctx.backend = targets[2:], backend
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(*layer, targets.classes, targets.lengths, *grads)
 
 
-def _differentiate(ctx: Any, grad: Tensor, eager: bool) -> Sequence[Tensor | None]:
+def _differentiate(ctx: Any, grad: Tensor | None, eager: bool) -> Sequence[Tensor | None]:
+    if grad is None:
+        return None, None, None
     hidden, weight, bias, classes, lengths, *grads = ctx.saved_tensors
-    layer, targets = (hidden, weight, bias), Targets(classes, lengths, *ctx.options)
+    layer, targets = (hidden, weight, bias), restored(classes, lengths, ctx.options)
     if context.needs_reference((grad,)) if eager else torch.is_grad_enabled():
         return reference.gradients(
             lambda h, w, b: [stock_loss.loss(stock_loss.logits_of(h, w, b, targets), targets)],
@@ -96,7 +99,7 @@ class _LinearLoss(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         return *_differentiate(ctx, grad, eager=True), None
 
 

@@ -11,7 +11,7 @@ from fastgru.backends import reference, stock_loss
 from fastgru.dispatch import context
 from fastgru.layout import Lengths
 from fastgru.seam import Targets
-from fastgru.targets import TARGETS_SCHEMA, as_rows, check_targets
+from fastgru.targets import TARGETS_SCHEMA, as_rows, check_targets, restored
 
 
 def masked_cross_entropy(
@@ -48,12 +48,15 @@ def loss_of_rows(rows: Tensor, targets: Targets, backend: str) -> Tensor:
 
 def _save(ctx: Any, logits: Tensor, targets: Targets, backend: str, stats: Tensor) -> None:
     ctx.options, ctx.backend = targets[2:], backend
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(logits, stats, targets.classes, targets.lengths)
 
 
-def _differentiate(ctx: Any, grad: Tensor, eager: bool) -> Tensor | None:
-    logits, stats, *tensors = ctx.saved_tensors
-    targets = Targets(*tensors, *ctx.options)
+def _differentiate(ctx: Any, grad: Tensor | None, eager: bool) -> Tensor | None:
+    if grad is None:
+        return None
+    logits, stats, classes, lengths = ctx.saved_tensors
+    targets = restored(classes, lengths, ctx.options)
     if context.needs_reference((grad,)) if eager else torch.is_grad_enabled():
         return reference.gradients(lambda x: [stock_loss.loss(x, targets)], [logits], [grad])[0]
     if eager:
@@ -71,7 +74,7 @@ class _Loss(torch.autograd.Function):
         return loss
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         return _differentiate(ctx, grad, eager=True), None, None
 
 

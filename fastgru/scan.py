@@ -26,7 +26,13 @@ def scan(
     if route.backend == "torch":
         return reference.scan(x, h0, weights, directions, layout)
     if is_compiling():
-        arguments = (directions, *layout[2:], route.backend, route.tf32, training)
+        arguments = (
+            directions,
+            *layout[2:],
+            route.backend,
+            route.kernel == dispatch.CELL,
+            training,
+        )
         return torch.ops.fastgru.scan(x, h0, list(weights), *arguments)[:2]
     if training:
         # Stock saves a copy of such input, which leaves the caller free to refill the original.
@@ -124,11 +130,11 @@ def _scan(
     lengths: Tensor | None,
     reset: Tensor | None,
     backend: str,
-    tf32: bool,
+    is_cell: bool,
     training: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     layout = _layout(x, offsets, lengths, reset)
-    route = dispatch.choose_kernel(x, weights, directions, layout, backend, training, tf32, True)
+    route = dispatch.choose_kernel(x, weights, directions, layout, backend, training, is_cell, True)
     saved = _new_saved(x, weights[1].shape[1], directions, backend, training)
     if lengths is not None and offsets is None:
         saved.zero_()  # dead steps are never written, and an operator's results must repeat
@@ -156,7 +162,7 @@ def _scan_backward(
     lengths: Tensor | None,
     reset: Tensor | None,
     backend: str,
-    tf32: bool,
+    is_cell: bool,
     saved: Tensor,
     grad_output: Tensor | None,
     grad_h_n: Tensor | None,
@@ -164,7 +170,7 @@ def _scan_backward(
 ) -> list[Tensor]:
     """Return the gradients that `needs` asks for, of x, h0 and the weights in turn."""
     layout = _layout(x, offsets, lengths, reset)
-    route = dispatch.choose_kernel(x, weights, directions, layout, backend, True, tf32, True)
+    route = dispatch.choose_kernel(x, weights, directions, layout, backend, True, is_cell, True)
     grad_x, grad_h0, grad_weights = backends.load(route.backend).scan_backward(
         x, weights, directions, layout, route, saved, grad_output, grad_h_n, Needs(*needs)
     )
@@ -180,7 +186,7 @@ def _(x: Tensor, weights: list[Tensor], directions: int, *rest: Any) -> list[Ten
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, h0, weights, ctx.directions, *tensors, ctx.backend, ctx.tf32, _ = inputs
+    x, h0, weights, ctx.directions, *tensors, ctx.backend, ctx.is_cell, _ = inputs
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[2], *tensors, x, h0, *weights)
@@ -194,7 +200,7 @@ def _differentiate(ctx: Any, grad_output: Any, grad_h_n: Any, _: Any) -> tuple[A
         return grads[0], grads[1], grads[2:], *[None] * 7
     wants_x, wants_h0, wants_weights = ctx.needs_input_grad[:3]
     needs = [wants_x, bool(wants_h0), any(wants_weights)]
-    call = (ctx.directions, offsets, lengths, reset, ctx.backend, ctx.tf32)
+    call = (ctx.directions, offsets, lengths, reset, ctx.backend, ctx.is_cell)
     grads = _scan_backward(x, weights, *call, saved, grad_output, grad_h_n, needs)
     grad_x, grad_h0 = (grads.pop(0) if needed else None for needed in needs[:2])
     return grad_x, grad_h0, grads or [None] * len(weights), *[None] * 7

@@ -1,5 +1,7 @@
 """Checks the arguments that both losses share."""
 
+from typing import Any
+
 from torch import Tensor
 
 from fastgru.layout import Lengths, check_lengths, is_integer
@@ -26,6 +28,8 @@ def check_targets(
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', got {reduction!r}")
     if not 0 <= smoothing <= 1:
         raise ValueError(f"label_smoothing must lie between 0 and 1, got {smoothing}")
+    if not hasattr(ignore_index, "__index__"):
+        raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}")
     if not x.is_floating_point():
         raise TypeError(f"{name} must be floating point, got {x.dtype}")
     if not is_integer(target):
@@ -49,3 +53,10 @@ def check_targets(
 
 def as_rows(x: Tensor) -> Tensor:
     return x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)  # a matrix adds no autograd node
+
+
+def restored(classes: Tensor, lengths: Tensor | None, options: tuple[Any, ...]) -> Targets:
+    """The targets in backward, where a saved-tensor hook may have changed their strides."""
+    return Targets(
+        classes.contiguous(), None if lengths is None else lengths.contiguous(), *options
+    )

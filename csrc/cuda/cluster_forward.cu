@@ -12,7 +12,8 @@ using StateMailbox = Mailbox<Operand<kPadded>, kRows * kPadded * sizeof(Element)
 
 struct Shared {
   StateMailbox states;
-  PartialSums sums[3][2];
+  // Two in a cluster, where a warp may start a step while another still reads the last one's.
+  PartialSums sums[kBuffers][3][2];
 };
 
 struct Inputs {
@@ -47,7 +48,6 @@ FASTGRU_INLINE void publish(StateMailbox& states, const Place& place, unsigned i
       const unsigned lane = thread_index() % 32 - 2 * member + i / kPairWords * 2;
       pooled.at[i] = shuffle(own.at[i % kPairWords], lane);
     }
-    sync_warp();  // a message also says that its whole warp has read the partial sums
     Packed& first = states.message(index).pair(place.row, place.unit - 2 * member);
 #pragma unroll
     for (unsigned base = 0; base < kBlocks; base += kPool) {
@@ -89,16 +89,16 @@ FASTGRU_INLINE void walk_forward(const ForwardWalk& walk) {
     const Inputs now = next;
     next = fetch(walk, place, index + 1);
 
-    weights.multiply<3>(
-        shared.states.receive(index), half * kHalfSlices,
-        [&](int gate, Words<4> sums) { shared.sums[gate][half].written(tile) = sums; });
+    auto& sums = shared.sums[index % kBuffers];
+    weights.multiply<3>(shared.states.receive(index), half * kHalfSlices,
+                        [&](int gate, Words<4> words) { sums[gate][half].written(tile) = words; });
     sync_block();  // both halves of every sum are written
 
     // Rows do not mix in the product, so a reset can drop its result afterwards.
     Pair hidden[3];
 #pragma unroll
     for (int gate = 0; gate < 3; ++gate) {
-      hidden[gate] = keep_if(!now.reset, total(shared.sums[gate], place)) + bias[gate];
+      hidden[gate] = keep_if(!now.reset, total(sums[gate], place)) + bias[gate];
     }
     const Pair before = keep_if(!now.reset, state);
     const Gates<Pair> gates = open_gates<Math>(unpack(now.r) + hidden[0], unpack(now.z) + hidden[1],

@@ -12,12 +12,26 @@ from torch.nn import functional as F
 from fastgru.seam import Layout
 
 
-def _step(projected: Tensor, state: Tensor, w_hh: Tensor, b_hh: Tensor | None) -> Tensor:
-    # Not torch.gru_cell: that has no batching rule, and no forward derivative on CUDA.
-    input_r, input_z, input_n = projected.chunk(3, -1)
-    hidden_r, hidden_z, hidden_n = F.linear(state, w_hh, b_hh).chunk(3, -1)
-    candidate = torch.tanh(input_n + torch.sigmoid(input_r + hidden_r) * hidden_n)
-    return candidate + torch.sigmoid(input_z + hidden_z) * (state - candidate)
+def _stepper(
+    x: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Tensor | None = None, b_hh: Tensor | None = None
+) -> Callable[[int, Tensor], Tensor]:
+    """A function from a step's number and the state to the next state, in few operations.
+
+    Not `torch.gru_cell`: that has no batching rule, and no forward derivative on CUDA.
+    """
+    parts = [2 * w_hh.shape[1], w_hh.shape[1]]  # r and z together, and n
+    w_gates, w_candidate = (part.t() for part in w_hh.split(parts))
+    b_gates, b_candidate = (w_hh.new_zeros(sum(parts)) if b_hh is None else b_hh).split(parts)
+    of_gates, of_candidate = F.linear(x, w_ih, b_ih).split(parts, 2)
+    gate_inputs, candidate_inputs = (of_gates + b_gates).unbind(0), of_candidate.unbind(0)
+
+    def step(t: int, state: Tensor) -> Tensor:
+        r, z = torch.addmm(gate_inputs[t], state, w_gates).sigmoid().chunk(2, 1)
+        hidden_n = torch.addmm(b_candidate, state, w_candidate)
+        candidate = (candidate_inputs[t] + r * hidden_n).tanh()
+        return candidate + z * (state - candidate)
+
+    return step
 
 
 def live_steps(lengths: Tensor, steps: int) -> Tensor:
@@ -45,14 +59,13 @@ def scan(
     count = len(weights) // directions
     outputs, finals = [], []
     for direction in range(directions):
-        w_ih, w_hh, *biases = weights[direction * count : (direction + 1) * count]
-        b_ih, b_hh = biases or (None, None)
-        state = x.new_zeros(x.shape[1], w_hh.shape[1]) if h0 is None else h0[direction]
-        projected = F.linear(x, w_ih, b_ih).unbind(0)
+        own = weights[direction * count : (direction + 1) * count]
+        step = _stepper(x, *own)
+        state = x.new_zeros(x.shape[1], own[1].shape[1]) if h0 is None else h0[direction]
         states = []
-        for t in range(len(projected))[:: -1 if direction else 1]:
+        for t in range(len(x))[:: -1 if direction else 1]:
             start = state if reset is None else torch.where(reset[t].unsqueeze(1), 0, state)
-            stepped = _step(projected[t], start, w_hh, b_hh)
+            stepped = step(t, start)
             state = stepped if live is None else torch.where(live[t].unsqueeze(1), stepped, state)
             states.append(state)
         outputs.append(torch.stack(states[::-1] if direction else states))

@@ -15,6 +15,7 @@ from fastgru.seam import Call, Layout, Route
 
 BACKENDS = ("auto", "torch", "cpu", "triton", "cuda")
 LOOP = "loop"  # the `torch` backend's kernel for what nn.GRU cannot do
+CELL = "cell"  # in place of a kernel, in a compiled route: a cell follows another TF32 flag
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ON_CPU = ("auto", "cpu")  # the requests that the C++ kernel answers
 _FEW_LOGITS = 1 << 24
@@ -74,12 +75,11 @@ def _fall_back(reason: str, requested: str, kernel: str = "") -> Route:
 
 
 @context.constant_when_compiled
-def _gpu_problem(
-    device: torch.device, dtype: torch.dtype, requested: str, tf32: bool
-) -> str | None:
-    """Why no GPU kernel can serve a call of any size, if none can."""
-    call = Call(device, dtype, 1, 1, 1, 1, 1, False, False, tf32, needs_kernel=True)
-    route = gpu.choose(call, requested)
+def _gpu_problem(device: torch.device, dtype: torch.dtype, requested: str) -> str | None:
+    """Why GPU kernels cannot serve calls of every size, if they cannot."""
+    beyond_the_others = 4096  # a hidden size that is left to the stepped kernel
+    call = Call(device, dtype, 1, 4096, 1, beyond_the_others, 1, False, False, False, True)
+    route = gpu.choose(call, "auto" if requested == "auto" else "triton")
     return route.reason if route.backend == "torch" else None
 
 
@@ -90,7 +90,7 @@ def choose_kernel(
     layout: Layout,
     requested: str,
     training: bool,
-    tf32: bool,
+    is_cell: bool,
     needs_kernel: bool,
     layers: int = 1,
 ) -> Route:
@@ -99,6 +99,7 @@ def choose_kernel(
         return _CPU
     sizes = (layout.steps, layout.batch, x.shape[-1], weights[1].shape[1], directions)
     ragged = layout.lengths is not None
+    tf32 = x.is_cuda and x.dtype is torch.float32 and context.allows_tf32(is_cell)
     call = Call(x.device, x.dtype, *sizes, ragged, training, tf32, needs_kernel, layers)
     route = gpu.choose(call, requested)
     if route.backend == "torch":
@@ -119,8 +120,8 @@ def choose(
 ) -> Route:
     """The route of a GRU call. `beyond_stock` says that `nn.GRU` has no way to serve it.
 
-    Under `torch.compile` the sizes may be symbolic, so a GPU route only carries the requested
-    name, and the registered operator calls `choose_kernel` when it runs.
+    Under `torch.compile` the sizes may be symbolic and the flags may change, so a GPU route only
+    carries the requested name, and the registered operator calls `choose_kernel` when it runs.
     """
     requested = _request.name
     if is_cell and is_stock_cell(x):
@@ -132,13 +133,12 @@ def choose(
     if reason is None and x.is_cpu and requested in _ON_CPU:
         return _CPU
     if reason is None:
-        tf32 = x.is_cuda and x.dtype is torch.float32 and context.allows_tf32(is_cell)
         if not is_compiling():
-            arguments = (requested, training, tf32, beyond_stock, layers)
+            arguments = (requested, training, is_cell, beyond_stock, layers)
             return choose_kernel(x, weights, directions, layout, *arguments)
-        reason = _gpu_problem(x.device, x.dtype, requested, tf32)
+        reason = _gpu_problem(x.device, x.dtype, requested)
         if reason is None:
-            return Route(requested, "chosen when the compiled graph runs", tf32=tf32)
+            return Route(requested, "chosen when the compiled graph runs", CELL if is_cell else "")
     loop = beyond_stock or context.obstacle(()) == context.TRANSFORMED
     return _fall_back(reason, requested, LOOP if loop else "")
 
@@ -168,7 +168,7 @@ def choose_loss(x: Tensor, *others: Tensor | None) -> str:
     if reason is None:
         if x.is_cpu and requested in _ON_CPU:
             return "cpu"
-        reason = _gpu_problem(x.device, x.dtype, "triton", False)
+        reason = _gpu_problem(x.device, x.dtype, "triton")
     return "triton" if reason is None else _fall_back(reason, requested).backend
 
 

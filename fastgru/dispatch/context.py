@@ -33,7 +33,6 @@ def _exporting() -> bool:
     return is_exporting()  # when traced, torch 2.11 says yes for every compiled call
 
 
-@constant_when_compiled
 def allows_tf32(is_cell: bool) -> bool:
     """Stock's cell follows the matmul flag, and its GRU follows cuDNN's.
 

@@ -23,6 +23,7 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _SELF_CONTAINED = ("rowwise", "resident", "stepped")  # their programs never wait on each other
 _PREFERRED = ("rowwise", "cluster", "resident", "grid", "stepped")  # where nothing was measured
+_ROWWISE_UNITS = 2**16  # in all rows; past it, kernels whose rows share their weights are faster
 _NEAR = 3.0  # doublings; a measurement further away says little about a call
 _MARGIN = 1.05  # a kernel must beat cuDNN by this much, as the call is not the shape measured
 _forced: ContextVar[str | None] = ContextVar("fastgru_kernel", default=None)
@@ -115,51 +116,54 @@ def _choose(call: Call, requested: str, forced: str | None) -> Route:
         return Route("torch", why)
 
     found = table.find(call.device)
-    precision = table.precision_of(call.dtype, call.tf32)
-    passed = found.passed.get(precision, {}) if found else {}
-    candidates = [kernel for kernel in _PREFERRED if requested in ("auto", BACKEND_OF[kernel])]
-    usable = [
-        kernel
-        for kernel in candidates
-        if passed.get(kernel, kernel in _SELF_CONTAINED) and problem(call, kernel) is None
-    ]
+    passed = found.passed.get(table.precision_of(call.dtype, call.tf32), {}) if found else {}
+    offered = [kernel for kernel in _PREFERRED if requested in ("auto", BACKEND_OF[kernel])]
+    trusted = [kernel for kernel in offered if passed.get(kernel, kernel in _SELF_CONTAINED)]
     may_decline = requested == "auto" and not call.needs_kernel
-    if not usable:
-        if requested == "auto":
-            return Route("torch", "no kernel that fits passed its checks on this card")
-        usable = candidates[-1:]  # asked for by name, a backend runs the kernel that serves most
-        if why := problem(call, usable[0]):
-            return Route("torch", why)
+    # Asking whether a CUDA kernel fits compiles it, so each is asked only when its turn comes.
+    for kernel, reason in _ranked(call, trusted, found, may_decline):
+        if kernel == table.CUDNN:
+            return Route("torch", f"cuDNN: {reason}")
+        if problem(call, kernel) is None:
+            return _route(call, kernel, reason)
+    if requested == "auto":
+        return Route("torch", "no kernel that fits passed its checks on this card")
+    # Asked for by name, a backend runs the kernel that serves the most, trusted or not.
+    why = problem(call, offered[-1])
+    return Route("torch", why) if why else _route(call, offered[-1], "no other serves this call")
+
+
+def _ranked(
+    call: Call, kernels: list[str], found: table.Table | None, may_decline: bool
+) -> Iterator[tuple[str, str]]:
+    """The kernels, and cuDNN if it may serve, from the best on, each with the reason."""
+    crowded = call.batch * call.directions * max(32, call.hidden) > _ROWWISE_UNITS
+    if crowded and (may_decline or _on_tensor_cores(call)):
+        kernels = [kernel for kernel in kernels if kernel != "rowwise"]
 
     entry = found.nearest(call) if found else None
     if found and entry and entry.distance(call) <= _NEAR:
-        seconds = {kernel: entry.seconds[kernel] for kernel in usable if kernel in entry.seconds}
+        seconds = {kernel: entry.seconds[kernel] for kernel in kernels if kernel in entry.seconds}
         if may_decline and table.CUDNN in entry.seconds:
             seconds[table.CUDNN] = entry.seconds[table.CUDNN] / _MARGIN
-        if seconds:
-            best = min(seconds, key=seconds.__getitem__)
-            reason = (
-                f"the table {found.path} prefers it at {entry.steps} steps, "
-                f"batch {entry.batch}, hidden {entry.hidden}"
-            )
-            if best == table.CUDNN:
-                return Route("torch", f"cuDNN: {reason}")
-            return _route(call, best, reason)
-
-    if not may_decline:
         reason = (
-            "cuDNN cannot serve this call" if requested == "auto" else f"{requested} was asked for"
+            f"the table {found.path} prefers it at {entry.steps} steps, "
+            f"batch {entry.batch}, hidden {entry.hidden}"
         )
-        return _route(call, usable[0], reason)
-    for kernel in usable:
-        if reason_to_win := _expected_win(call, kernel):
-            return _route(call, kernel, reason_to_win)
-    return Route("torch", "no table covers this call, and no kernel is sure to beat cuDNN on it")
+        yield from ((kernel, reason) for kernel in sorted(seconds, key=seconds.__getitem__))
+
+    for kernel in kernels:
+        if not may_decline:
+            yield kernel, "it is the first that fits, and cuDNN is no option"
+        elif reason_to_win := _expected_win(call, kernel):
+            yield kernel, reason_to_win
+    if may_decline:
+        yield table.CUDNN, "no table covers this call, and no kernel is sure to beat it"
 
 
 def _expected_win(call: Call, kernel: str) -> str | None:
     """Without measurements: why the kernel should beat cuDNN, going by the launches of each."""
-    on_tensor_cores = call.tf32 or call.dtype != torch.float32
+    on_tensor_cores = _on_tensor_cores(call)
     if call.batch * call.input_size * call.hidden > (2**24 if on_tensor_cores else 2**20):
         return None  # the products decide, and cuDNN's are tuned for each card
     if table.cudnn_persists(call):
@@ -171,6 +175,10 @@ def _expected_win(call: Call, kernel: str) -> str | None:
     elif on_tensor_cores and call.hidden <= 512 and call.batch * call.hidden <= 2**15:
         return "it takes fewer launches than cuDNN, and the products are small"
     return None
+
+
+def _on_tensor_cores(call: Call) -> bool:
+    return call.tf32 or call.dtype != torch.float32
 
 
 def _route(call: Call, kernel: str, reason: str) -> Route:

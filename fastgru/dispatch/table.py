@@ -16,7 +16,7 @@ import torch
 from fastgru import caches
 from fastgru.seam import Call
 
-FORMAT = 1  # raise it when a kernel changes enough to outdate measurements
+FORMAT = 2  # raise it when a kernel changes enough to outdate measurements
 SHIPPED = Path(__file__).parent / "tables"
 CUDNN = "cudnn"
 

@@ -89,7 +89,7 @@ def test_results_do_not_depend_on_the_schedule():
         (BLOCK, "cluster_forward.cu", "sync_block();", ""),
         (BLOCK, "cluster_backward.cu", "sync_block();", ""),
         (BLOCK, "mailbox.cuh", "sync_block();", ""),
-        (CLUSTER, "cluster_forward.cu", "sync_warp();", ""),
+        (CLUSTER, "cluster_forward.cu", "sums[index % kBuffers]", "sums[0]"),
         (CLUSTER, "mailbox.cuh", "sync_cluster();  // no peer", "//"),
         (CLUSTER, "mailbox.cuh", "step / kBuffers % 2", "0"),
         (CLUSTER, "mailbox.cuh", "messages[step % kBuffers]", "messages[0]"),

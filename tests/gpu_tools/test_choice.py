@@ -102,6 +102,8 @@ def test_the_rowwise_kernel_needs_no_table(cuda_kernels):
     cuda_kernels.update(["rowwise", "cluster"])
     assert chosen() == chosen(dtype=torch.float32) == chosen("cuda") == "rowwise"
     assert chosen(layers=4, steps=4, training=False) == chosen(batch=10_000) == "torch"
+    assert chosen(batch=2000, input_size=1) == "torch"
+    assert chosen(batch=2000, needs_kernel=True) == "resident"
 
 
 def test_the_cluster_kernel_needs_a_table(tables, cuda_kernels):

@@ -59,7 +59,7 @@ def test_tune_writes_a_table_that_auto_finds(tables):
     found = table.find(torch.device("cpu"))
     assert found.path.parent == tables
     assert found.passed == {"float32": {"resident": True}}
-    assert [set(entry.seconds) for entry in found.entries] == [{"cudnn", "resident"}] * 4
+    assert [set(entry.seconds) for entry in found.entries] == [{"cudnn", "resident"}] * 6
 
 
 def test_tune_names_a_missing_gpu(capsys):

@@ -54,6 +54,15 @@ def test_double_backward(hidden):
     assert_close(second(ours, x), second(stock, double(x)))
 
 
+def test_compiled_code_follows_a_later_change_of_the_tf32_flag():
+    ours, stock = pair(64, 64, device="cuda")
+    x, weights = torch.randn(3, 2, 64, device="cuda"), list(ours.parameters())
+    compiled = torch.compile(fastgru.functional.gru, backend="aot_eager", fullgraph=True)
+    with running("auto", "tf32"):
+        compiled(x, None, weights)
+    assert_close(compiled(x, None, weights), stock(double(x)))
+
+
 @pytest.mark.parametrize("classes", [50, 60_000])
 def test_a_compiled_model_trains_like_stock(classes):
     (gru, stock), head = pair(6, 32, device="cuda"), nn.Linear(32, classes, device="cuda")

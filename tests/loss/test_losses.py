@@ -160,6 +160,33 @@ def test_linear(device, monkeypatch, reduction, lengths, bias):
     assert_close(with_gradients(loss * 3, inputs), with_gradients(expected * 3, exact))
 
 
+def each_loss(hidden, weight, bias, target, **options):
+    logits = F.linear(hidden, weight, bias)
+    return [
+        masked_cross_entropy(logits, target, LENGTHS, **options),
+        linear_cross_entropy(hidden, weight, target, bias, LENGTHS, **options),
+    ]
+
+
+def test_an_undefined_gradient_stays_undefined(device):
+    class Stop(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, loss: loss.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    inputs = layer(device)
+    for loss in each_loss(*inputs, torch.randint(53, (3, 4), device=device)):
+        assert torch.autograd.grad(Stop.apply(loss), inputs, allow_unused=True) == (None,) * 3
+
+
+def test_saved_tensors_may_come_back_strided(device):
+    inputs, target = layer(device), torch.randint(53, (3, 4), device=device)
+    expected = gradients(each_loss(*inputs, target, reduction="none"), inputs)
+    hooks = (lambda tensor: torch.stack([tensor, tensor], -1), lambda pair: pair[..., 0])
+    with torch.autograd.graph.saved_tensors_hooks(*hooks):
+        losses = each_loss(*inputs, target, reduction="none")
+    assert_close(gradients(losses, inputs), expected)
+
+
 def test_linear_through_kept_logits(device, monkeypatch):
     monkeypatch.setattr(fastgru.dispatch, "keeps_logits", lambda *_: True)
     inputs, target = layer(device), torch.randint(53, (3, 4))
@@ -290,6 +317,7 @@ def test_opcheck():
         ({"target": torch.zeros(4, 3).long()}, ValueError, r"target \[4, 3\]"),
         ({"target": torch.zeros(3, 4)}, TypeError, "integer"),
         ({"target": torch.zeros(3, 4, device="meta").long()}, RuntimeError, "meta"),
+        ({"ignore_index": None}, TypeError, "ignore_index"),
         ({"lengths": [5, 0, 0]}, ValueError, "got 5"),
         ({"lengths": [1, 1]}, ValueError, "3 rows"),
         ({"reduction": "average"}, ValueError, "average"),

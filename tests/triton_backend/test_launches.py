@@ -41,7 +41,7 @@ def test_a_mean_loss_is_two_launches_forward_and_one_backward(launches):
     assert len(launches) == 3
 
 
-@pytest.mark.parametrize(("kernel", "tile_sizes"), [("resident", 2), ("grid", 6), ("stepped", 6)])
+@pytest.mark.parametrize(("kernel", "tile_sizes"), [("resident", 2), ("grid", 7), ("stepped", 7)])
 def test_steps_and_batch_need_only_a_fixed_set_of_binaries(launches, kernel, tile_sizes):
     for steps in (1, 2, 16, 37):
         for batch in (1, 2, 16, 17, 100, 257, 600, 1200, 5000):

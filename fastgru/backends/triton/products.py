@@ -121,7 +121,8 @@ def _plan_projection(
     hidden: int,
 ) -> tuple[Kernel, Grid]:
     blocks = _blocks(device, dtype, tf32, positions, 3 * hidden, features)
-    blocks = _widened(device, blocks, blocks._replace(columns=256), positions, 3 * hidden)
+    if _widens(device, blocks, features, hidden, positions // 128 * (3 * hidden // 256)):
+        blocks = blocks._replace(rows=128, columns=256)
     kernel = _kernel("project", dtype, blocks, FEATURES=features, HIDDEN=hidden, SLOTS=slots)
     return kernel, (blocks.needed(positions, 3 * hidden), directions, 1)
 
@@ -137,7 +138,8 @@ def _plan_input_gradient(
     hidden: int,
 ) -> tuple[Kernel, Grid]:
     blocks = _blocks(device, dtype, tf32, positions, features, 3 * hidden)
-    blocks = _widened(device, blocks, blocks._replace(rows=256), positions, features)
+    if _widens(device, blocks, features, hidden, positions // 256 * (features // 128)):
+        blocks = blocks._replace(rows=256, columns=128)
     sizes = {"FEATURES": features, "HIDDEN": hidden, "DIRECTIONS": directions}
     kernel = _kernel("input_gradient", dtype, blocks, **sizes)
     return kernel, (blocks.needed(positions, features), 1, 1)
@@ -186,16 +188,15 @@ def _blocks(
     return large._replace(rows=64, columns=min(64, large.columns))
 
 
-def _widened(
-    device: torch.device, blocks: Blocks, wider: Blocks, rows: int, columns: int
-) -> Blocks:
-    """In TF32 the left operand passes through registers, which a wider right one repays."""
+def _widens(device: torch.device, blocks: Blocks, features: int, hidden: int, count: int) -> bool:
+    """Whether to take `count` blocks of 128 by 256.
+
+    In TF32 the left operand passes through registers, which a wider right one repays.
+    """
     card = tiles.card_of(device)
-    fits = (
-        tiles.STAGES * (wider.rows + wider.columns) * wider.depth * 4 <= card.shared_bytes * 2 // 3
-    )
-    busy = min(rows, columns) >= 256 and wider.needed(rows, columns) >= card.processors
-    return wider if blocks.tf32 and fits and busy else blocks
+    fits = tiles.STAGES * (128 + 256) * blocks.depth * 4 <= card.shared_bytes * 2 // 3
+    whole_vectors = features % 4 == hidden % 4 == 0
+    return blocks.tf32 and fits and whole_vectors and count >= card.processors
 
 
 @functools.cache

@@ -23,7 +23,7 @@ def problem(call: Call, kernel: str) -> str | None:
         return "the call is too large for the Triton kernels' 32-bit indices"
     card = tiles.card_of(call.device)
     sizes = (call.batch, call.hidden, call.directions)
-    tiling = tiles.TILINGS[kernel](card, call.dtype, call.tf32, *sizes)
+    tiling = tiles.TILINGS[kernel](card, call.dtype, call.tf32, *sizes, True)
     if tiling is None:
         return f"the weights of hidden size {call.hidden} do not fit on one multiprocessor"
     # One program fits on each multiprocessor whatever its registers and shared memory.
@@ -96,7 +96,8 @@ def _plan(
     hidden: int,
     directions: int,
 ) -> tuple[Kernel, Grid]:
-    tiling = tiles.TILINGS[kind](tiles.card_of(device), dtype, tf32, batch, hidden, directions)
+    card, forward = tiles.card_of(device), name.endswith("forward")
+    tiling = tiles.TILINGS[kind](card, dtype, tf32, batch, hidden, directions, forward)
     if tiling is None:
         raise ValueError(f"the {kind} kernel cannot serve hidden size {hidden}")
     grid = tiling.grid(batch, hidden, directions)

@@ -25,7 +25,8 @@ class Tiling(NamedTuple):
 
 
 INTERPRETER = Card(processors=8, shared_bytes=227 * 1024)
-STEPPED_TILES = ((16, 16), (16, 32), (32, 16), (32, 32), (64, 32), (64, 64))
+STEPPED_TILES = ((16, 16), (16, 32), (32, 16), (64, 16), (32, 32), (64, 32), (64, 64))
+_FORWARD_ONLY = (64, 16)  # backward reads three gates of each row, and does better with fewer rows
 
 WARP_GROUP_ROWS = 64  # from here on four warps share one product, read from shared memory
 
@@ -55,7 +56,13 @@ def on_tensor_cores(dtype: torch.dtype, tf32: bool) -> bool:
 
 
 def resident_tiling(
-    card: Card, dtype: torch.dtype, tf32: bool, batch: int, hidden: int, directions: int
+    card: Card,
+    dtype: torch.dtype,
+    tf32: bool,
+    batch: int,
+    hidden: int,
+    directions: int,
+    forward: bool,
 ) -> Tiling | None:
     """None if the weights do not fit on one multiprocessor."""
     units = padded(hidden)
@@ -69,18 +76,25 @@ def resident_tiling(
 
 
 def stepped_tiling(
-    card: Card, dtype: torch.dtype, tf32: bool, batch: int, hidden: int, directions: int
+    card: Card,
+    dtype: torch.dtype,
+    tf32: bool,
+    batch: int,
+    hidden: int,
+    directions: int,
+    forward: bool,
 ) -> Tiling:
     """The smallest tile that needs no more than one program a multiprocessor, else the largest."""
     for rows, units in STEPPED_TILES:
-        if ceil_div(batch, rows) * ceil_div(hidden, units) * directions <= card.processors:
+        programs = ceil_div(batch, rows) * ceil_div(hidden, units) * directions
+        if programs <= card.processors and (forward or (rows, units) != _FORWARD_ONLY):
             break
     if not on_tensor_cores(dtype, tf32):
         return Tiling(rows, units, 8 if rows * units > 512 else 4, _SHORTEST_DOT)
     size, depth = dtype.itemsize, padded(hidden)
     whole = _whole_vectors(hidden, dtype)  # other rows pass through registers, element by element
     if rows >= WARP_GROUP_ROWS:
-        return Tiling(rows, units, units // 8, min(depth, (128 if whole else 64) // size))
+        return Tiling(rows, units, max(4, units // 8), min(depth, (128 if whole else 64) // size))
 
     # A smaller tile's product is split over its warps, with the weights held where they fit.
     in_registers = (rows + 3 * units) * depth * size
