@@ -130,7 +130,7 @@ def _run(
         )
         return output.transpose_(0, 1) if turned else output, h_n  # in place: stock's is no view
 
-    if route.backend != "torch" or route.kernel == dispatch.LOOP:
+    if route.backend != "torch" or route.kernel:
         output, h_n = by_layers(x, h0, *weights)
     else:
         sizes = input.batch_sizes if isinstance(input, PackedSequence) else None

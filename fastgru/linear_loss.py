@@ -81,7 +81,10 @@ def _differentiate(ctx: Any, grad: Tensor | None, eager: bool) -> Sequence[Tenso
         )
     needs = ctx.needs_input_grad[:3]
     if targets.reduction != "none":
-        return [part * grad if needed else None for part, needed in zip(grads, needs, strict=True)]
+        scale = Tensor.mul_ if eager and not context.retains_graph() else Tensor.mul
+        return [
+            scale(part, grad) if needed else None for part, needed in zip(grads, needs, strict=True)
+        ]
     if eager:
         return backends.load(ctx.backend).linear_loss(*layer, targets, grad, needs)[1]
     grads = _linear_loss(*layer, grad, list(needs), *targets, ctx.backend)[1:]

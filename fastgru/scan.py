@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fastgru import backends, dispatch
+from fastgru.arguments import check_alike
 from fastgru.backends import reference
 from fastgru.dispatch import context
 from fastgru.seam import Layout, Needs, Route, ScanBackend
@@ -23,6 +24,8 @@ def scan(
     training: bool,
 ) -> tuple[Tensor, Tensor]:
     """Return one layer's output and h_n. Without `training`, nothing is saved for backward."""
+    if route.kernel == dispatch.FOLD:
+        return _Folded.apply(x, h0, layout.lengths, layout.reset, directions, *weights)
     if route.backend == "torch":
         return reference.scan(x, h0, weights, directions, layout)
     if is_compiling():
@@ -42,14 +45,47 @@ def scan(
     return kernel.scan_forward(x, h0, weights, directions, layout, route, None)
 
 
+class _Folded(torch.autograd.Function):
+    """Only a `vmap` rule, which runs a differentiable scan below the transform."""
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """`vmap` wants it defined."""
+
+    @staticmethod
+    def vmap(info: Any, mapped_axes: Any, *inputs: Any) -> Any:
+        *tensors, directions = inputs[:5]
+        weights, count, batch_axes = inputs[5:], info.batch_size, (1, 1, 0, 1)
+
+        def fold(tensor: Tensor | None, mapped: int | None, axis: int) -> Any:
+            if tensor is None:
+                return None
+            tensor = tensor.expand(count, *tensor.shape) if mapped is None else tensor
+            return tensor.movedim(mapped or 0, axis).flatten(axis, axis + 1).contiguous()
+
+        x, h0, lengths, reset = map(fold, tensors, mapped_axes, batch_axes)
+        layout = Layout(x.shape[0], x.shape[1], None, lengths, reset)
+        training = (
+            check_alike(x, weights if h0 is None else (h0, *weights)) and torch.is_grad_enabled()
+        )
+        route = dispatch.choose(x, h0, weights, directions, layout, training, True, 1)
+        results = scan(x, h0, weights, directions, layout, route, training)
+        sizes = (count, layout.batch // max(1, count))
+        return tuple(result.unflatten(1, sizes) for result in results), (1, 1)
+
+
 def _second_order(
-    inputs: Sequence[Tensor | None], directions: int, layout: Layout, grads: Sequence[Tensor | None]
+    inputs: Sequence[Tensor | None],
+    directions: int,
+    layout: Layout,
+    grads: Sequence[Tensor | None],
+    awaited: Sequence[bool] | None = None,
 ) -> list[Tensor | None]:
     def layer(x: Tensor, h0: Tensor | None, *weights: Tensor) -> tuple[Tensor, Tensor]:
         with torch.autocast(x.device.type, enabled=False):
             return reference.scan(x, h0, weights, directions, layout)
 
-    return reference.gradients(layer, inputs, grads)
+    return reference.gradients(layer, inputs, grads, awaited)
 
 
 class _Scan(torch.autograd.Function):
@@ -89,7 +125,9 @@ class _Scan(torch.autograd.Function):
                     "a GRU input or weight needed for a higher-order gradient has been modified "
                     "by an inplace operation"
                 )
-            return None, *_second_order(inputs, directions, layout, grads)
+            nodes = (node for node, _ in ctx.next_functions)  # one for each tensor
+            awaited = [t is not None and context.is_awaited(next(nodes)) for t in inputs]
+            return None, *_second_order(inputs, directions, layout, grads, awaited)
 
         x, _, *weights = inputs
         _, wants_x, wants_h0, *wants_weights = ctx.needs_input_grad

@@ -14,7 +14,7 @@ static_assert(kBlocks == 1 && (kSplit == 1 || kSplit == 2));
 
 // How many loads a thread has under way while it stages: what its registers hold beside the
 // weights.
-constexpr int kStagedLoads = kHidden <= 16 ? 96 : kUnits <= 96 ? 48 : kHidden % 4 ? 18 : 24;
+constexpr int kStagedLoads = kHidden <= 16 ? 96 : kUnits <= 96 ? 48 : 24;
 
 struct alignas(16) Quad {
   float at[4];

@@ -12,12 +12,16 @@ struct Shared {
 };
 
 FASTGRU_INLINE Quad load_quad(const Element* from, unsigned first, bool there) {
-  const auto words = load_run<2 * kPairWords>(from, first, there);
-  Packed pairs[2];
+  Quad quad;
+  if constexpr (kWholeRuns<2 * kPairWords>) {
+    const auto words = load_run<2 * kPairWords>(from, first, there);
 #pragma unroll
-  for (int i = 0; i < 2 * kPairWords; ++i) pairs[i / kPairWords].at[i % kPairWords] = words.at[i];
-  const Pair low = unpack(pairs[0]), high = unpack(pairs[1]);
-  return {{low.first, low.second, high.first, high.second}};
+    for (int i = 0; i < 4; ++i) quad.at[i] = to_float(words.at[i / kPerWord] >> i % kPerWord * 16);
+  } else {  // packing these into words first would spill
+#pragma unroll
+    for (int i = 0; i < 4; ++i) quad.at[i] = there && is_unit(first + i) ? to_float(from[i]) : 0.0f;
+  }
+  return quad;
 }
 
 FASTGRU_INLINE void walk_forward(const ForwardWalk& walk) {

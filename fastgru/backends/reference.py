@@ -3,6 +3,7 @@
 It serves resets, empty rows, function transforms and derivatives of any order.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -82,16 +83,21 @@ def gradients(
     function: Callable[..., Sequence[Tensor]],
     inputs: Sequence[Tensor | None],
     grad_outputs: Sequence[Tensor | None],
+    awaited: Sequence[bool] | None = None,
 ) -> list[Tensor | None]:
-    """The gradients of `function(*inputs)`, themselves differentiable if grad mode is on."""
+    """The gradients of `function(*inputs)`, themselves differentiable if grad mode is on.
+
+    With `awaited`, only those of the inputs that it marks.
+    """
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # An alias each, so that a tensor passed twice is not credited twice with the sum.
         aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         outputs = function(*aliases)
-    wanted = [alias for alias in aliases if alias is not None and alias.requires_grad]
+    candidates = aliases if awaited is None else itertools.compress(aliases, awaited)
+    wanted = [alias for alias in candidates if alias is not None and alias.requires_grad]
     used = [(o, grad) for o, grad in zip(outputs, grad_outputs, strict=True) if grad is not None]
-    if not used:
+    if not used or not wanted:
         return [None] * len(inputs)
     found = torch.autograd.grad(
         [output for output, _ in used],

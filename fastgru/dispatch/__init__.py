@@ -15,6 +15,7 @@ from fastgru.seam import Call, Layout, Route
 
 BACKENDS = ("auto", "torch", "cpu", "triton", "cuda")
 LOOP = "loop"  # the `torch` backend's kernel for what nn.GRU cannot do
+FOLD = "fold"  # and for `vmap`, whose axis joins the batch in a call that is routed anew
 CELL = "cell"  # in place of a kernel, in a compiled route: a cell follows another TF32 flag
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ON_CPU = ("auto", "cpu")  # the requests that the C++ kernel answers
@@ -139,6 +140,10 @@ def choose(
         reason = _gpu_problem(x.device, x.dtype, requested)
         if reason is None:
             return Route(requested, "chosen when the compiled graph runs", CELL if is_cell else "")
+    if not is_cell and layout.offsets is None and context.maps_input_alone(x, weights):
+        return _fall_back(
+            "vmap's axis joins the batch, and that call is routed anew", requested, FOLD
+        )
     loop = beyond_stock or context.obstacle(()) == context.TRANSFORMED
     return _fall_back(reason, requested, LOOP if loop else "")
 

@@ -8,12 +8,18 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _are_functorch_transforms_active,
+    _functorch,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
 from torch.utils import _python_dispatch
 
 any_autocast = torch._C._is_any_autocast_enabled
+retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # in this backward pass
 
 TRANSFORMED = "a function transform or forward-mode differentiation is active"
 EXPORTED = "the model is being exported or traced"
@@ -66,6 +72,22 @@ def obstacle(tensors: Iterable[Any]) -> str | None:
         elif tensor is not None:
             return f"{type(tensor).__name__} is a tensor subclass"
     return None
+
+
+def maps_input_alone(x: Tensor, weights: Iterable[Tensor]) -> bool:
+    """Whether the innermost transform is a `vmap` over `x`, with the same weights throughout."""
+    if is_compiling() or not _functorch.is_batchedtensor(x):
+        return False
+    innermost = _functorch.maybe_get_level(x) == _functorch.maybe_current_level()
+    return innermost and not any(map(_functorch.is_functorch_wrapped_tensor, weights))
+
+
+def is_awaited(node: Any) -> bool:
+    """Whether this backward pass has a use for a gradient that is sent to an autograd node."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its answer for a leaf that `autograd.grad` was asked about
+        return True
 
 
 def needs_reference(grads: Iterable[Tensor | None]) -> bool:

@@ -1,5 +1,7 @@
 """What autograd can do to `nn.GRU`, and what it cannot, done to ours."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import func
@@ -9,6 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import fastgru
+from fastgru.backends import reference
 from fastgru.backends import stock as stock_backend
 from fastgru.dispatch import gpu
 from fastgru.seam import Route
@@ -216,6 +219,52 @@ def test_function_transforms(scenario):
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("state", ["none", "shared", "mapped"])
+def test_vmap_over_inputs_runs_a_kernel_and_has_gradients(state):
+    ours, stock = pair(4, 5, 2, batch_first=True, bidirectional=True)
+    xs = torch.randn(2, 3, 6, 7, 4, requires_grad=True)  # mapped over axes 1 and 2
+    h0 = torch.randn(3, 4, 2, 5, requires_grad=True)
+
+    def run(module, xs, h0, vmap):
+        def inner(xs, h0):
+            return vmap(lambda x: module(x, None if state == "none" else h0), 1)(xs)
+
+        outer = (inner, (1, 0)) if state == "mapped" else (lambda xs: inner(xs, h0[0]), 1)
+        results = vmap(*outer)(*[xs, h0][: 1 + (state == "mapped")])
+        return [*results, *gradients(results, [xs, *module.parameters()])]
+
+    def loop(function, axes):
+        def looped(*tensors):
+            each = map(torch.unbind, tensors, [axes] if isinstance(axes, int) else axes)
+            return [torch.stack(part) for part in zip(*map(function, *each), strict=True)]
+
+        return looped
+
+    with mock.patch.object(reference, "scan", side_effect=AssertionError):
+        found = run(ours, xs, h0, func.vmap)
+    assert_close(found, run(stock, double(xs), double(h0), loop))
+
+
+@pytest.mark.parametrize("chosen", [[0], [1], [2, 5], [0, 1, 2, 3, 4, 5]])
+@pytest.mark.parametrize("accumulate", [False, True])
+@pytest.mark.filterwarnings("ignore:Using backward")
+def test_a_differentiable_gradient_of_some_inputs(chosen, accumulate):
+    x, h0 = torch.randn(3, 2, 4, requires_grad=True), torch.randn(1, 2, 5, requires_grad=True)
+
+    def run(module, x, h0):
+        leaves = [x, h0, *module.parameters()]
+        wanted, loss = [leaves[index] for index in chosen], module(x * 2, h0)[0].square().sum()
+        if accumulate:
+            loss.backward(create_graph=True, inputs=wanted)
+            first = [leaf.grad for leaf in wanted]
+        else:
+            first = torch.autograd.grad(loss, wanted, create_graph=True)
+        return [*first, *gradients(first, leaves)]
+
+    ours, stock = pair(4, 5)
+    assert_close(run(ours, x, h0), run(stock, double(x), double(h0)))
+
+
 def test_vmap_equals_a_loop():
     ours, _ = pair(3, 5, 2)
     xs, lengths = torch.randn(3, 4, 2, 3), torch.tensor([[4, 1], [0, 2], [3, 3]])
