@@ -14,10 +14,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import fastgru
-from fastgru.tools.gpu_cases import DTYPES, Case, Workload, running, served
-from fastgru.tools.gpu_checks import FLOAT32_LIMIT, relative_error
+from fastgru.tools.gpu_checks import FLOAT32_LIMIT, captured, relative_error
+from fastgru.tools.gpu_timing import peak_bytes
 from fastgru.tools.isolation import Record, attempt
 from fastgru.tools.timing import race
+from fastgru.tools.workloads import DTYPES, Case, Workload, running, served
 
 Loss = Callable[..., Tensor]
 
@@ -73,6 +74,22 @@ def time_losses(device: str, sizes: list[list[int]], seconds: float) -> Iterator
         for precision in ("float32", "bfloat16") if place.type == "cuda" else ("float32",):
             label = {"precision": precision, "rows": rows, "classes": classes}
             yield attempt(label, _time_loss, DTYPES[precision], rows, classes, place, seconds)
+
+
+def time_others(device: str, seconds: float) -> Iterator[Record]:
+    """The linear loss and the cell, beside stock's."""
+    place = torch.device(device)
+    layers = [(640, 200, 32), (4096, 32_000, 512), (16_384, 128_000, 1024)]
+    for sizes in layers if place.type == "cuda" else [(2, 11, 4)]:
+        label = {"name": "linear_cross_entropy", "sizes": sizes}
+        yield attempt(label, _time_linear_loss, *sizes, place, seconds)
+    yield attempt({"name": "GRUCell", "sizes": (16, 64)}, _time_cell, 16, 64, place, seconds)
+
+
+def time_graphs(device: str, cases: list[list[Any]], seconds: float) -> Iterator[Record]:
+    """Training in float16 with both sides replayed as CUDA graphs, which leaves out the host."""
+    for case in map(Case._make, cases):
+        yield attempt({"case": case._asdict()}, _time_graphs, case, torch.device(device), seconds)
 
 
 def time_recipe(device: str, epochs: int) -> Iterator[Record]:
@@ -182,6 +199,41 @@ def _time_loss(
         times = race(contenders, device, seconds)
     # The loss reads the logits twice and writes a gradient; a copy reads and writes once.
     return {"seconds": times, "share_of_copy_bandwidth": 1.5 * times["copy"] / times["ours"]}
+
+
+def _time_linear_loss(
+    rows: int, classes: int, features: int, device: torch.device, seconds: float
+) -> Record:
+    layer = [torch.randn(count, features, device=device).bfloat16() for count in (rows, classes)]
+    target = torch.randint(classes, (rows,), device=device)
+    losses: dict[str, Loss] = {
+        "ours": lambda hidden, weight: fastgru.linear_cross_entropy(hidden, weight, target),
+        "stock": lambda hidden, weight: F.cross_entropy(F.linear(hidden, weight), target),
+    }
+    calls = {name: partial(_with_gradients, loss, *layer) for name, loss in losses.items()}
+    record: Record = {"seconds": race(dict(calls), device, seconds)}
+    if device.type == "cuda":
+        record["peak_bytes"] = {name: peak_bytes(call, device) for name, call in calls.items()}
+    return record
+
+
+@torch.no_grad()
+def _time_cell(batch: int, hidden: int, device: torch.device, seconds: float) -> Record:
+    x = torch.randn(batch, hidden, device=device)
+    kinds = {"ours": fastgru.GRUCell, "stock": torch.nn.GRUCell}
+    calls = {
+        name: partial(kind(hidden, hidden, device=device), x, x) for name, kind in kinds.items()
+    }
+    return {"seconds": race(dict(calls), device, seconds)}
+
+
+def _time_graphs(case: Case, device: torch.device, seconds: float) -> Record:
+    stock = Workload(case, torch.float16, device)
+    both = {"stock": stock, "ours": stock.variant(ours=True)}
+    graphs = {name: captured(workload)[0] for name, workload in both.items()}
+    return {
+        "seconds": race({name: graph.replay for name, graph in graphs.items()}, device, seconds)
+    }
 
 
 def _host_cost(call: Callable[[], object], device: torch.device) -> Record:

@@ -8,8 +8,8 @@ from pathlib import Path
 from benchmarks.gpu_report import jobs, targets
 from fastgru.dispatch import table
 from fastgru.tools import gpu_checks, gpu_timing
-from fastgru.tools.gpu_cases import DTYPES, Case
 from fastgru.tools.survey import Survey, Task, kernel_task, shape_grid, short_stacks
+from fastgru.tools.workloads import DTYPES, Case
 
 PART_SECONDS = 450
 TIMED_PRECISIONS = ("tf32", "float16", "bfloat16")
@@ -70,13 +70,17 @@ class Parts:
         survey.run([self._with_table(task)])
 
     def _extras(self) -> None:
-        sizes = [(8192, targets.LOSS_CLASSES), (262_144, 200), (2048, 256_000)]
+        sizes = [(8192, targets.LOSS_CLASSES), (262_144, 200), (2048, 256_000), (64, 1000)]
         losses = {"sizes": [(2, 11)] if self.small else sizes, "seconds": 5 * self.seconds}
         tasks = [
             Task("recipe", jobs.time_recipe, {"epochs": 1 if self.small else 100}),
             Task("loss-speed", jobs.time_losses, losses),
+            Task("other-speed", jobs.time_others, {"seconds": 2 * self.seconds}),
             Task("launches", jobs.count_launches, {"kernels": self.kernels}),
         ]
+        if not self.small:
+            graphed = shape_grid([256], (16, 64), (64, 256, 512, 1024), ["dense"])
+            tasks.append(Task("graphs", jobs.time_graphs, {"cases": graphed, "seconds": 0.1}))
         self.survey.run(map(self._with_table, tasks))
 
     def _tests(self) -> None:

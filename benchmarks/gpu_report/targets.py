@@ -4,9 +4,9 @@ import statistics
 from collections.abc import Iterator, Mapping
 
 from benchmarks.shapes import SHAPES
-from fastgru.tools.gpu_cases import Case
 from fastgru.tools.isolation import Record
 from fastgru.tools.survey import shape_grid, verdict
+from fastgru.tools.workloads import Case
 
 HIDDENS = (64, 128, 256, 512, 1024, 2048)
 BATCHES = (1, 16, 64, 256)

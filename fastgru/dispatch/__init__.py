@@ -19,7 +19,7 @@ FOLD = "fold"  # and for `vmap`, whose axis joins the batch in a call that is ro
 CELL = "cell"  # in place of a kernel, in a compiled route: a cell follows another TF32 flag
 _KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ON_CPU = ("auto", "cpu")  # the requests that the C++ kernel answers
-_FEW_LOGITS = 1 << 24
+_FEW_LOGITS = 1 << 26
 _CPU = Route("cpu", "the C++ kernel serves CPU tensors")
 
 
@@ -141,9 +141,7 @@ def choose(
         if reason is None:
             return Route(requested, "chosen when the compiled graph runs", CELL if is_cell else "")
     if not is_cell and layout.offsets is None and context.maps_input_alone(x, weights):
-        return _fall_back(
-            "vmap's axis joins the batch, and that call is routed anew", requested, FOLD
-        )
+        return _fall_back("vmap's axis joins the batch, which is routed anew", requested, FOLD)
     loop = beyond_stock or context.obstacle(()) == context.TRANSFORMED
     return _fall_back(reason, requested, LOOP if loop else "")
 

@@ -26,6 +26,7 @@ _PREFERRED = ("rowwise", "cluster", "resident", "grid", "stepped")  # where noth
 _ROWWISE_UNITS = 2**16  # in all rows; past it, kernels whose rows share their weights are faster
 _NEAR = 3.0  # doublings; a measurement further away says little about a call
 _MARGIN = 1.05  # a kernel must beat cuDNN by this much, as the call is not the shape measured
+_WAY_TO_CUDNN = 1e-5  # seconds that our checks add to `nn.GRU`, which the table timed alone
 _forced: ContextVar[str | None] = ContextVar("fastgru_kernel", default=None)
 
 
@@ -89,7 +90,9 @@ def describe() -> list[str]:
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
         major, minor = torch.cuda.get_device_capability(device)
-        state = triton_problem(device) or "Triton kernels usable"
+        call = Call(device, torch.float16, 1, 1, 32, 32, 1, False, False, False, False)
+        of_cuda = problem(call, "rowwise") or "CUDA kernels usable"
+        state = triton_problem(device) or f"Triton kernels usable, {of_cuda}"
         found = table.find(device)
         lines.append(f"{device}: {torch.cuda.get_device_name(device)}, sm_{major}{minor}, {state}")
         lines.append(f"{device} table: {found.path if found else 'none (python -m fastgru tune)'}")
@@ -145,7 +148,7 @@ def _ranked(
     if found and entry and entry.distance(call) <= _NEAR:
         seconds = {kernel: entry.seconds[kernel] for kernel in kernels if kernel in entry.seconds}
         if may_decline and table.CUDNN in entry.seconds:
-            seconds[table.CUDNN] = entry.seconds[table.CUDNN] / _MARGIN
+            seconds[table.CUDNN] = entry.seconds[table.CUDNN] / _MARGIN + _WAY_TO_CUDNN
         reason = (
             f"the table {found.path} prefers it at {entry.steps} steps, "
             f"batch {entry.batch}, hidden {entry.hidden}"

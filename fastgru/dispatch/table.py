@@ -104,11 +104,11 @@ def write(path: Path, device: torch.device, passed: Passed, entries: Iterable[En
     write_json(path, {"identity": identity(device), "passed": passed, "entries": rows})
 
 
-def write_json(path: Path, content: object) -> None:
+def write_json(path: Path, content: object, indent: int | None = None) -> None:
     """Replace the file in one step, so that no reader and no crash meets half of it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.getpid()}.tmp")
-    draft.write_text(json.dumps(content, indent=1) + "\n")
+    draft.write_text(json.dumps(content, indent=indent) + "\n")
     draft.replace(path)
 
 

@@ -4,8 +4,8 @@ import argparse
 
 import torch
 
-from fastgru.tools.gpu_cases import Case, Workload
 from fastgru.tools.timing import race
+from fastgru.tools.workloads import Case, Workload
 
 
 def _positive(text: str) -> int:

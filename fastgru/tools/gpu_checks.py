@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgru.tools.gpu_cases import DTYPES, Case, Workload, running
 from fastgru.tools.isolation import Record, attempt
+from fastgru.tools.workloads import DTYPES, Case, Workload, running
 
 FLOAT32_LIMIT = 1e-5
 
@@ -75,7 +75,7 @@ def check_kernel(
 
 
 def check_primitives(device: str) -> Iterator[Record]:
-    """The CUDA kernel's building blocks, one at a time."""
+    """The CUDA kernels' building blocks, one at a time."""
     place = torch.device(device)
     if why := Case(1, 1, 64, 64).problem("cluster", "float16", place):
         yield {"check": "primitives", "skipped": why}
@@ -104,15 +104,20 @@ def _never_waits(ours: Workload) -> Record:
     return {"passed": True}
 
 
+def captured(workload: Workload) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
+    """A training call as a graph, captured on a side stream, and the tensors that it fills."""
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        workload.train()
+    with torch.cuda.graph(graph, stream=stream):
+        return graph, workload.train()
+
+
 def _replays(ours: Workload) -> Record:
-    """Capture on a side stream, then replay twice on changed input."""
+    """Replay twice on changed input."""
     with torch.cuda.device(ours.x.device):  # streams and graphs belong to the current card
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            ours.train()
-        with torch.cuda.graph(graph, stream=stream):
-            replayed = ours.train()
+        graph, replayed = captured(ours)
         ours.x.detach().mul_(0.5)
         graph.replay()
         graph.replay()

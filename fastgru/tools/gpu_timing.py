@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from fastgru.tools.gpu_cases import DTYPES, Case, Workload, running, served
 from fastgru.tools.gpu_checks import accuracy
 from fastgru.tools.isolation import Record, attempt
 from fastgru.tools.timing import race
+from fastgru.tools.workloads import DTYPES, Case, Workload, running, served
 
 _CHECKED_STEPS = 8  # a few steps run the same recurrent binary as many
 
@@ -44,11 +44,11 @@ def _time(case: Case, precision: str, device: torch.device, seconds: float) -> R
         "training_route": both["ours"].explain(),
     }
     if device.type == "cuda":
-        record["peak_bytes"] = {name: _peak(each.train, device) for name, each in both.items()}
+        record["peak_bytes"] = {name: peak_bytes(each.train, device) for name, each in both.items()}
     return record
 
 
-def _peak(function: Callable[[], object], device: torch.device) -> int:
+def peak_bytes(function: Callable[[], object], device: torch.device) -> int:
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_allocated(device)
     function()

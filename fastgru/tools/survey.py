@@ -12,8 +12,8 @@ import torch
 
 from fastgru.dispatch import gpu, table
 from fastgru.tools import gpu_checks, gpu_timing
-from fastgru.tools.gpu_cases import Case
 from fastgru.tools.isolation import Job, Record, run_job
+from fastgru.tools.workloads import Case
 
 REPEATS = 1000
 _CUDA_KERNELS = [kernel for kernel, backend in gpu.BACKEND_OF.items() if backend == "cuda"]
@@ -154,7 +154,8 @@ class Survey:
         arguments = {"device": str(self.device), **task.arguments}
         limit = min(self.limit, (self.deadline - start) * portion)
         outcome = run_job(task.job, arguments, limit, environment, task.wrapper)
-        return task.name, outcome._asdict() | {"seconds": time.monotonic() - start}
+        result = outcome._asdict() | {"seconds": time.monotonic() - start}
+        return task.name, result | {"log": ""} if verdict(result) == "passed" else result
 
 
 def kernel_task(stage: str, job: Job, precision: str, kernel: str, **arguments: object) -> Task:

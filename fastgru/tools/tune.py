@@ -6,8 +6,8 @@ import sys
 import torch
 
 from fastgru.dispatch import gpu, table
-from fastgru.tools.gpu_cases import DTYPES
 from fastgru.tools.survey import Survey, shape_grid, short_stacks, verdict
+from fastgru.tools.workloads import DTYPES
 
 _SIZES = {
     "hidden": [32, 64, 128, 256, 512, 1024, 2048],
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
     troubles = {name: each for name, each in results if verdict(each) in ("failed", "unfinished")}
     if troubles:
         log = table.user_directory() / "last-failures.json"
-        table.write_json(log, troubles)
+        table.write_json(log, troubles, indent=1)
         print(f"did not pass: {', '.join(troubles)}; see {log}", file=sys.stderr)
     return 1 if troubles else 0
 

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import fastgru
 from fastgru.dispatch import gpu
-from fastgru.tools import gpu_cases
+from fastgru.tools import workloads
 from tests.cuda_backend.emulation import emulate
 
 FEATURES = 5
@@ -47,7 +47,7 @@ def emulated_card(**how):
 @contextlib.contextmanager
 def running(kernel):
     """On a card, float32 means TF32 for the cluster kernel alone."""
-    with gpu_cases.running(kernel, "tf32" if kernel == "cluster" else "float32"):
+    with workloads.running(kernel, "tf32" if kernel == "cluster" else "float32"):
         yield
 
 

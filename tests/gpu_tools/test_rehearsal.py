@@ -46,7 +46,7 @@ def test_the_report_runs_in_parts(tmp_path, monkeypatch):
     stages = {name.split("/")[0] for name, each in report["results"].items() if each["records"]}
     assert stages == {
         *("check", "loss", "shapes", "time", "auto"),
-        *("recipe", "loss-speed", "launches", "memcheck"),
+        *("recipe", "loss-speed", "other-speed", "launches", "memcheck"),
     }
 
 

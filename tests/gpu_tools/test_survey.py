@@ -5,9 +5,9 @@ import torch
 
 from benchmarks.gpu_report import targets
 from fastgru.dispatch import table
-from fastgru.tools.gpu_cases import Case
 from fastgru.tools.isolation import attempt, run_job
 from fastgru.tools.survey import Survey, verdict
+from fastgru.tools.workloads import Case
 from tests.gpu_tools import jobs
 
 CPU = torch.device("cpu")

@@ -6,10 +6,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import fastgru
-from fastgru.tools.gpu_cases import Case, running
 from fastgru.tools.gpu_checks import accuracy
+from fastgru.tools.workloads import DTYPES, Case, Workload, running
 from tests.oracle import assert_close, double, gradients, pair
 
+DEVICE = torch.device("cuda:0")
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
 
@@ -26,7 +27,9 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a C
 )
 def test_values(case, precision):
     with running("auto", precision):
-        record = accuracy(case, precision, torch.device("cuda:0"))
+        record = accuracy(case, precision, DEVICE)
+        ours = Workload(case, DTYPES[precision], DEVICE).variant(ours=True)
+        assert all(map(torch.equal, ours.train(), ours.train()))
     assert record["passed"], record
 
 
@@ -68,8 +71,10 @@ def test_a_compiled_model_trains_like_stock(classes):
     (gru, stock), head = pair(6, 32, device="cuda"), nn.Linear(32, classes, device="cuda")
     x, target = torch.randn(40, 30, 6, device="cuda"), torch.randint(classes, (40, 30)).cuda()
 
+    weights = list(gru.parameters())
+
     def loss(x):
-        output, _ = fastgru.functional.gru(x, None, list(gru.parameters()))
+        output, _ = fastgru.functional.gru(x, None, weights)
         return fastgru.linear_cross_entropy(output, head.weight, target, head.bias)
 
     logits = F.linear(stock(double(x))[0].cuda(), head.weight.double(), head.bias.double())

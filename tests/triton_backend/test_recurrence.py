@@ -14,8 +14,8 @@ import fastgru
 from fastgru.backends import triton as backend
 from fastgru.backends.triton import barrier, cublas, products, recurrence, tiles
 from fastgru.seam import Layout, Needs, Route
-from fastgru.tools.gpu_cases import Case, Workload, running
 from fastgru.tools.gpu_checks import accuracy, relative_error
+from fastgru.tools.workloads import Case, Workload, running
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 each_kernel = pytest.mark.parametrize("kernel", ["resident", "stepped", "grid"])

@@ -13,7 +13,7 @@ from fastgru.backends.triton.tiles import ceil_div, padded
 from fastgru.seam import Targets
 
 _WIDEST_BLOCK = 4096
-_SMALLEST_TILE = 2048  # logits a program; narrow rows share one
+_SMALLEST_TILE = 512  # logits a program, and a warp; narrow rows share one
 # Each chunk reads the weight twice and updates its gradient, so it has a minimum of rows as well.
 _CHUNK_LOGITS = 1 << 26
 _FEWEST_ROWS = 384
@@ -143,7 +143,7 @@ def _kernel(
         "DENSE": dense,
         "SMOOTH": smooth,
     }
-    warps = 8 if block * dtype.itemsize > 8192 else 4
+    warps = min(max(1, block // _SMALLEST_TILE), 2 * dtype.itemsize)
     # Debugging keeps the assert.
     return Kernel(getattr(loss_kernels, name), dtype, constants, num_warps=warps, debug=True)
 
