@@ -71,11 +71,11 @@ class Parts:
 
     def _extras(self) -> None:
         sizes = [(8192, targets.LOSS_CLASSES), (262_144, 200), (2048, 256_000), (64, 1000)]
-        losses = {"sizes": [(2, 11)] if self.small else sizes, "seconds": 5 * self.seconds}
+        losses = {"sizes": [(2, 11)] if self.small else sizes, "seconds": 15 * self.seconds}
         tasks = [
             Task("recipe", jobs.time_recipe, {"epochs": 1 if self.small else 100}),
             Task("loss-speed", jobs.time_losses, losses),
-            Task("other-speed", jobs.time_others, {"seconds": 2 * self.seconds}),
+            Task("other-speed", jobs.time_others, {"seconds": 5 * self.seconds}),
             Task("launches", jobs.count_launches, {"kernels": self.kernels}),
         ]
         if not self.small:

@@ -147,8 +147,8 @@ def layer(device="cpu", dtype=torch.float32, classes=53):
 @pytest.mark.parametrize("lengths", [None, LENGTHS, [0, 0, 0]])
 @pytest.mark.parametrize("bias", [False, True])
 def test_linear(device, monkeypatch, reduction, lengths, bias):
-    monkeypatch.setattr("fastgru.backends.triton.loss._CHUNK_LOGITS", 1)
-    monkeypatch.setattr("fastgru.backends.triton.loss._FEWEST_ROWS", 4)
+    monkeypatch.setattr("fastgru.backends.triton.loss._CHUNK_LOGITS", 4 * 53)
+    monkeypatch.setattr("fastgru.backends.triton.loss._ROWS_A_FEATURE", 0)
     inputs, target = layer(device)[: 2 + bias], torch.randint(53, (3, 4))
     exact = [double(tensor) for tensor in inputs]
     target[0, 1] = -100

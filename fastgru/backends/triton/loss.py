@@ -14,9 +14,9 @@ from fastgru.seam import Targets
 
 _WIDEST_BLOCK = 4096
 _SMALLEST_TILE = 512  # logits a program, and a warp; narrow rows share one
-# Each chunk reads the weight twice and updates its gradient, so it has a minimum of rows as well.
 _CHUNK_LOGITS = 1 << 26
-_FEWEST_ROWS = 384
+# Each chunk reads and writes the weight's whole gradient, so its logits may be as large as that.
+_ROWS_A_FEATURE = 2
 
 
 def loss_forward(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
@@ -70,7 +70,7 @@ def linear_loss(
     hidden = torch.where(live.unsqueeze(1), hidden, 0)
     classes = torch.where(live, targets.classes, targets.ignore_index)
     count = len(hidden)
-    most = max(_FEWEST_ROWS, _CHUNK_LOGITS // len(weight))
+    most = max(_ROWS_A_FEATURE * hidden.shape[1], _CHUNK_LOGITS // len(weight))
     size = ceil_div(count, ceil_div(count, most))  # even chunks
     buffer = hidden.new_empty(size, len(weight))
     losses = hidden.new_empty(count, dtype=torch.float32)

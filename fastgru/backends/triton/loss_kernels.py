@@ -113,8 +113,9 @@ def row_gradients(
 ) -> None:
     classes = _known_multiple(classes, MULTIPLE)
     blocks = tl.cdiv(classes, BLOCK).to(tl.int32)
-    rows = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
-    columns = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    tile = tl.num_programs(0) - 1 - tl.program_id(0)  # forward's last rows may still be in cache
+    rows = (tile // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    columns = (tile % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
     present = rows < count
     maximum = load_float(stats + count + rows, present)
     log_sum = load_float(stats + 2 * count + rows, present)

@@ -157,7 +157,8 @@ def _plan_weight_gradients(
     has_padding: bool,
 ) -> tuple[Kernel, Grid, int]:
     """Also how many positions a program sums."""
-    most_spans = ceil_div(positions, SHORTEST_SPAN)
+    # A span's partial sums take no more memory than its part of the input and the states.
+    most_spans = ceil_div(positions, max(SHORTEST_SPAN, 3 * hidden * 4 // dtype.itemsize))
     widest = max(features, hidden)
     blocks = _blocks(device, dtype, tf32, 3 * hidden, widest, SHORTEST_SPAN, 2 * most_spans)
     column_tiles = ceil_div(features, blocks.columns) + ceil_div(hidden, blocks.columns)
