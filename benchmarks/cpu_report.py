@@ -5,7 +5,6 @@ python -m benchmarks.cpu_report [TIMINGS.json]
 
 import importlib.metadata
 import json
-import re
 import sys
 from pathlib import Path
 from statistics import geometric_mean
@@ -14,6 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks import memory
+from benchmarks.pages import duration, fill, table
 from fastgru.tools.info import describe_cpu
 
 ROOT = Path(__file__).parents[1]
@@ -38,21 +38,12 @@ def condense(timings: dict[str, Any]) -> dict[str, Any]:
     }
     for run in timings["benchmarks"]:
         notes = run["extra_info"]
-        table = results.setdefault(notes.pop("table"), {})
+        entry = results.setdefault(notes.pop("table"), {})
         if "row" in notes:
-            table = table.setdefault(notes.pop("row"), {})
-            table[notes.pop("contender")] = float(f"{run['stats']['median']:.4g}")
-        table.update(notes)
+            entry = entry.setdefault(notes.pop("row"), {})
+            entry[notes.pop("contender")] = float(f"{run['stats']['median']:.4g}")
+        entry.update(notes)
     return {**results, "memory": memory.measure()}
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    lines = [header, ["---"] + ["--:"] * (len(header) - 1), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _time(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 9.995e-4 else f"{seconds * 1e6:.3g} us"
 
 
 def _ratios(results: dict[str, Any], name: str) -> list[float]:
@@ -70,13 +61,13 @@ def _shapes(results: dict[str, Any], moved: bool) -> str:
         sizes = " x ".join(str(shape[size]) for size in ("steps", "batch", "input", "hidden"))
         notes = [f"{shape['layers']} layers"] * (shape["layers"] > 1)
         notes += [flag for flag in ("bidirectional", "ragged") if shape[flag]]
-        times = [_time(results[mode][name]["fastgru"]) for mode in ("inference", "training")]
+        times = [duration(results[mode][name]["fastgru"]) for mode in ("inference", "training")]
         ratios = [f"{ratio:.2f}x" for ratio in _ratios(results, name)]
         rows.append([name.lstrip("~"), ", ".join([sizes, *notes]), *times, *ratios])
     means = map(geometric_mean, zip(*(_ratios(results, name) for name in names), strict=True))
     rows.append(["**geometric mean**", "", "", "", *(f"**{mean:.2f}x**" for mean in means)])
     header = ["shape", "steps x batch x input x hidden", "inference", "training"]
-    return _table([*header, *(title for *_, title in COLUMNS)], rows)
+    return table([*header, *(title for *_, title in COLUMNS)], rows)
 
 
 def sections(results: dict[str, Any]) -> dict[str, str]:
@@ -84,7 +75,13 @@ def sections(results: dict[str, Any]) -> dict[str, str]:
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
     speeds = results["recipe"]["tokens_a_second"]
     others = [
-        [name, _time(row["fastgru"]), peer, _time(seconds), f"{seconds / row['fastgru']:.2f}x"]
+        [
+            name,
+            duration(row["fastgru"]),
+            peer,
+            duration(seconds),
+            f"{seconds / row['fastgru']:.2f}x",
+        ]
         for name, row in results["other"].items()
         for peer, seconds in row.items()
         if peer != "fastgru"
@@ -92,6 +89,15 @@ def sections(results: dict[str, Any]) -> dict[str, str]:
     ours, stock = (f"{speeds[name]:,.0f} tokens/s" for name in ("fastgru", "stock"))
     gain = f"{speeds['fastgru'] / speeds['stock']:.2f}x"
     others.append(["the textbook's recipe", ours, "the book's loop", stock, gain])
+    edges = [
+        [
+            name,
+            duration(row["fastgru"]),
+            duration(row["stock"]),
+            f"{row['stock'] / row['fastgru']:.2f}x",
+        ]
+        for name, row in results["edges"].items()
+    ]
     growth = [
         [f"{mode}, {size}", f"{seconds / row['base']:.1f}x"]
         for mode, row in results["scaling"].items()
@@ -110,9 +116,10 @@ def sections(results: dict[str, Any]) -> dict[str, str]:
         f"{rate['flops'] / rate['stock'] / 1e9:.0f} GFLOP/s there.",
         "shapes": _shapes(results, moved=False),
         "moved": _shapes(results, moved=True),
-        "other": _table(["", "fastgru", "peer", "the peer's", "speed-up"], others),
-        "growth": _table(["", "time"], growth),
-        "memory": _table(["", "fastgru, MB", "stock, MB"], peaks),
+        "other": table(["", "fastgru", "peer", "the peer's", "speed-up"], others),
+        "edges": table(["", "fastgru", "stock", "speed-up"], edges),
+        "growth": table(["", "time"], growth),
+        "memory": table(["", "fastgru, MB", "stock, MB"], peaks),
     }
 
 
@@ -141,11 +148,8 @@ def main() -> None:
     if len(sys.argv) > 1:
         results = condense(json.loads(Path(sys.argv[1]).read_text()))
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
-    results, page = json.loads(RESULTS.read_text()), PAGE.read_text()
-    for name, text in sections(results).items():
-        page = re.sub(rf"(?s)(<!-- {name} -->\n).*?(<!-- end -->)", rf"\g<1>{text}\n\2", page)
-        print(text, end="\n\n")
-    PAGE.write_text(page)
+    results = json.loads(RESULTS.read_text())
+    fill(PAGE, sections(results))
     draw(results, PAGE.with_name("speed.png"))
 
 

@@ -33,9 +33,7 @@ def assess(results: Results, precisions: list[str], cases: list[Case]) -> list[R
     """One row a target. `met` is None unless all that the target covers was measured."""
     rows = [row for precision in precisions for row in _gru_rows(results, precision, len(cases))]
     rows += _loss_rows(results)
-    speeds = [
-        record["tokens_a_second"] for record in _records(results, "recipe", "tokens_a_second")
-    ]
+    speeds = [record["tokens_a_second"] for record in records(results, "recipe", "tokens_a_second")]
     gains = [speed["fastgru"] / speed["stock"] for speed in speeds]
     rows.append(_row("the recipe over the stock loop", min(gains, default=None), 10))
     for title, stages in (
@@ -60,28 +58,28 @@ def render(rows: list[Record]) -> str:
 
 
 def _gru_rows(results: Results, precision: str, expected: int) -> Iterator[Record]:
-    timed = _records(results, f"auto/{precision}/auto", "training")
+    timed = records(results, f"auto/{precision}/auto", "training")
     whole = len(timed) == expected
-    gains = {mode: [_gain(record[mode]) for record in timed] for mode in MODES}
+    gains = {mode: [gain(record[mode]) for record in timed] for mode in MODES}
     both = gains["inference"] + gains["training"]
     for mode in MODES:
         yield _row(f"{precision} {mode} over cuDNN, geometric mean", _mean(gains[mode]), 2, whole)
     yield _row(f"{precision}, whole table, geometric mean", _mean(both), 3, whole)
     yield _row(f"{precision}, worst shape", min(both, default=None), 0.95, whole)
-    memory = [_gain(record["peak_bytes"]) for record in timed if "peak_bytes" in record]
+    memory = [gain(record["peak_bytes"]) for record in timed if "peak_bytes" in record]
     title = f"{precision}, cuDNN's peak memory over ours, worst shape"
     yield _row(title, min(memory, default=None), 1, whole)
     if precision in ("float16", "bfloat16"):
         for hidden, least in ((256, 4), (512, 3)):
             wanted = shape_grid([256], (16, 64), [hidden], ["dense"])
-            cluster = _records(results, f"time/{precision}/cluster", "training")
-            found = [_gain(each["training"]) for each in cluster if Case(**each["case"]) in wanted]
+            cluster = records(results, f"time/{precision}/cluster", "training")
+            found = [gain(each["training"]) for each in cluster if Case(**each["case"]) in wanted]
             title = f"{precision} training, cluster kernel, hidden {hidden}, batch 16 and 64"
             yield _row(title, min(found, default=None), least, len(found) == len(wanted))
 
 
 def _loss_rows(results: Results) -> Iterator[Record]:
-    timed = _records(results, "loss-speed", "seconds")
+    timed = records(results, "loss-speed", "seconds")
     timed = [record for record in timed if record["classes"] == LOSS_CLASSES]
     whole = len(timed) == 2  # float32 and bfloat16
     for rival, least in (("stock", 2.5), ("compiled", 1)):
@@ -91,11 +89,11 @@ def _loss_rows(results: Results) -> Iterator[Record]:
     yield _row("the loss's share of copy bandwidth", min(shares, default=None), 0.8, whole)
 
 
-def _records(results: Results, name: str, key: str) -> list[Record]:
+def records(results: Results, name: str, key: str) -> list[Record]:
     return [record for record in results.get(name, {}).get("records", []) if key in record]
 
 
-def _gain(cost: Mapping[str, float]) -> float:
+def gain(cost: Mapping[str, float]) -> float:
     return cost["stock"] / cost["ours"]
 
 
