@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fastgru.backends import cpu
-from fastgru.dispatch import context, gpu
+from fastgru.dispatch import bfloat16, context, gpu
 from fastgru.seam import Call, Layout, Route
 
 BACKENDS = ("auto", "torch", "cpu", "triton", "cuda")
@@ -132,6 +132,9 @@ def choose(
         # Nothing to compute, so no kernel is bypassed, whichever was requested.
         return Route("torch", "the batch or a size is zero", LOOP)
     if reason is None and x.is_cpu and requested in _ON_CPU:
+        may_decline = requested == "auto" and layout.lengths is None and not beyond_stock
+        if may_decline and bfloat16.stock_is_faster(x, *layout[:2], weights[1].shape[1], training):
+            return Route("torch", "this processor runs a large bfloat16 layer faster in stock")
         return _CPU
     if reason is None:
         if not is_compiling():
@@ -156,6 +159,10 @@ def is_cpu_inference(x: Tensor, h0: Tensor | None, weights: Sequence[Tensor]) ->
     tensors = (x, *weights) if h0 is None else (x, h0, *weights)
     if cpu.problem or _request.name not in _ON_CPU or context.obstacle(tensors):
         return False
+    if x.dtype is torch.bfloat16 and x.dim() > 1 and len(weights) > 1 and weights[1].dim() == 2:
+        rows = x.shape[:-1].numel()  # no fewer than the batch, whichever axis that is
+        if bfloat16.stock_is_faster(x, 1, rows, weights[1].shape[1], training=False):
+            return False
     return not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
 
 

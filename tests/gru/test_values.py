@@ -218,6 +218,28 @@ def test_cpu_autocast_gives_the_dtype_of_stock(name, cell, state, input_is_low, 
     )
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_large_bfloat16_layers_are_left_to_stock_where_it_is_faster(monkeypatch, autocast):
+    dtype = torch.float32 if autocast else torch.bfloat16
+    ours, stock = (module.to(dtype) for module in pair(4, 400))
+    x, reset = torch.randn(2, 50, 4, dtype=dtype), torch.zeros(2, 50, dtype=torch.bool)
+
+    def route(x, **keywords):
+        return fastgru.explain(ours, x, **keywords).backend
+
+    with torch.autocast("cpu", enabled=autocast):
+        monkeypatch.setattr(fastgru.dispatch.bfloat16, "processor_multiplies_it", lambda: True)
+        assert route(x) == route(x[:, :1]) == "torch"
+        assert route(x[:, :9]) == route(x, reset=reset) == route(x, lengths=[1] * 50) == "cpu"
+        with torch.no_grad():
+            assert route(x[:, :1]) == "cpu"
+            assert_close(ours(x), stock(x), 0)
+        with fastgru.backend("cpu"):
+            assert route(x) == "cpu"
+        monkeypatch.setattr(fastgru.dispatch.bfloat16, "processor_multiplies_it", lambda: False)
+        assert route(x) == "cpu"
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("low", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("name", ["torch", "triton"])
