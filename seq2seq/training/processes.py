@@ -1,5 +1,7 @@
 """The processes that `torchrun` starts. Without it there is one, and nothing here communicates."""
 
+import gc
+import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -48,8 +50,12 @@ def join(device: torch.device) -> Iterator[tuple[Processes, torch.device]]:
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
+    # DDP imports this later, and its default arguments would then hold the group for ever.
+    importlib.import_module("torch.distributed.nn")
     distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         yield Processes(distributed.get_rank(), distributed.get_world_size()), device
     finally:
+        # The group's threads must end here: one that outlives the interpreter aborts the process.
+        gc.collect()  # a finished run is a cycle that holds the group
         distributed.destroy_process_group()

@@ -1,6 +1,7 @@
 """Run by torchrun: DDP and both FSDPs must give the gradients of one process."""
 
 import copy
+import os
 
 import torch
 from torch import distributed, nn
@@ -42,8 +43,9 @@ def main():
     assert_close([weight.grad.full_tensor() for weight in second.parameters()], expected)
     with FullyShardedDataParallel.summon_full_params(first, with_grads=True):
         assert_close([weight.grad for weight in first.parameters()], expected)
-    print("gradients agree")
-    distributed.destroy_process_group()
+    print("gradients agree", flush=True)
+    distributed.barrier()
+    os._exit(0)  # FSDP keeps the group's threads alive, and they can abort a normal exit
 
 
 if __name__ == "__main__":

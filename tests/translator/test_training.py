@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 from itertools import count
 
@@ -174,6 +175,17 @@ def test_minutes_bound_the_run(train, tmp_path, monkeypatch):
     assert "no time to train" in train("hasty", "--minutes", 0.01).err
 
 
+# The command, which must leave none of the group's threads running: they can abort the exit.
+TIDY_COMMAND = """
+import pathlib
+from seq2seq.cli import main
+
+assert main() == 0
+names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+assert not any("gloo" in name for name in names), names
+"""
+
+
 def test_two_processes_match_one(train, tmp_path):
     # 506 pairs in batches of 101 end with a single pair, which leaves one process idle.
     options = ["--epochs", 2, "--dropout", 0, "--batch-size", 101]
@@ -182,7 +194,8 @@ def test_two_processes_match_one(train, tmp_path):
         port = free.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
     torchrun += ["--master-port", port, "--local-addr", "127.0.0.1"]
-    call = python(*torchrun, "-m", "seq2seq", *COMMAND, *options, "--out", tmp_path / "two")
+    torchrun += ["--no-python", sys.executable, "-c", TIDY_COMMAND]
+    call = python(*torchrun, *COMMAND, *options, "--out", tmp_path / "two")
     call["env"]["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)
     subprocess.run(**call, check=True, timeout=300)
     assert_same_run(tmp_path / "one", tmp_path / "two", tolerance=1e-4)
