@@ -53,8 +53,9 @@ def store(directory, passed, **seconds):
 def test_without_a_table_cudnn_keeps_what_is_in_doubt():
     assert chosen() == "torch"
     assert chosen(ragged=True) == "resident"
+    assert chosen(ragged=True, dtype=torch.float32, hidden=16) == "resident"
     assert chosen(dtype=torch.float32, hidden=256) == "torch"
-    assert chosen(hidden=256) == "stepped"
+    assert chosen(hidden=256) == chosen(hidden=256, directions=2) == "stepped"
     assert chosen(hidden=2048, directions=2) == "torch"
 
 
@@ -85,6 +86,9 @@ def test_a_measurement_does_not_carry_across_cudnns_change_of_algorithm(tables):
     store(tables, ["grid"], cudnn=2, grid=1)
     assert chosen(hidden=128) == "grid"
     assert "table" not in gpu.choose(CALL._replace(hidden=129), "auto").reason
+    store(tables, ["grid"], cudnn=1, grid=2)
+    assert chosen(hidden=128) == "torch"
+    assert chosen(hidden=129) == "grid"
 
 
 def test_cudnn_wins_ties_unless_it_is_no_option(tables):

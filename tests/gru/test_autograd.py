@@ -265,7 +265,9 @@ def test_a_differentiable_gradient_of_some_inputs(chosen, accumulate):
     assert_close(run(ours, x, h0), run(stock, double(x), double(h0)))
 
 
-def test_vmap_equals_a_loop():
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_vmap_equals_a_loop(backend):
     ours, _ = pair(3, 5, 2)
     xs, lengths = torch.randn(3, 4, 2, 3), torch.tensor([[4, 1], [0, 2], [3, 3]])
     resets = torch.rand(3, 4, 2) < 0.3
@@ -274,9 +276,11 @@ def test_vmap_equals_a_loop():
         return (*ours(x), *ours(x, lengths=lengths, reset=reset))
 
     looped = zip(*map(call, xs, lengths, resets), strict=True)
-    assert_close(func.vmap(call)(xs, lengths, resets), [torch.stack(each) for each in looped])
-    with pytest.raises(ValueError, match="got 5"):
-        func.vmap(call)(xs, lengths + 1, resets)
+    expected = [torch.stack(each) for each in looped]
+    with fastgru.backend(backend):
+        assert_close(func.vmap(call)(xs, lengths, resets), expected)
+        with pytest.raises(ValueError, match="got 5"):
+            func.vmap(call)(xs, lengths + 1, resets)
 
 
 @pytest.mark.parametrize("cell", [False, True])

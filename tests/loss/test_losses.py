@@ -143,12 +143,16 @@ def layer(device="cpu", dtype=torch.float32, classes=53):
     return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
 
 
+def chunk_triton_logits(monkeypatch, rows):
+    monkeypatch.setattr("fastgru.backends.triton.loss._CHUNK_LOGITS", rows * 53)
+    monkeypatch.setattr("fastgru.backends.triton.loss._ROWS_A_FEATURE", 0)
+
+
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("lengths", [None, LENGTHS, [0, 0, 0]])
 @pytest.mark.parametrize("bias", [False, True])
 def test_linear(device, monkeypatch, reduction, lengths, bias):
-    monkeypatch.setattr("fastgru.backends.triton.loss._CHUNK_LOGITS", 4 * 53)
-    monkeypatch.setattr("fastgru.backends.triton.loss._ROWS_A_FEATURE", 0)
+    chunk_triton_logits(monkeypatch, 4)
     inputs, target = layer(device)[: 2 + bias], torch.randint(53, (3, 4))
     exact = [double(tensor) for tensor in inputs]
     target[0, 1] = -100
@@ -209,7 +213,9 @@ def test_linear_with_one_trained_input(device, trained):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_linear_in_low_precision(device, autocast):
+@pytest.mark.parametrize("rows_a_chunk", [4, 12])
+def test_linear_in_low_precision(device, monkeypatch, autocast, rows_a_chunk):
+    chunk_triton_logits(monkeypatch, rows_a_chunk)
     inputs, target = layer(device, torch.float16), torch.randint(53, (3, 4))
     if autocast:
         inputs[1] = inputs[1].detach().float().requires_grad_()

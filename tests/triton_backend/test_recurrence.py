@@ -87,7 +87,9 @@ def test_backward_on_transposed_weights(monkeypatch):
     monkeypatch.setitem(tiles.TILINGS, "stepped", lambda *_: tiles.Tiling(64, 32, 4, depth=32))
     stock = Workload(Case(3, 3, 4, 70, 2, state=True), torch.float32, DEVICE)
     found, _ = scan("stepped", stock, tf32=True)
-    assert relative_error(found, stock.variant(dtype=torch.float64).train()) < 2e-3
+    exact = stock.variant(dtype=torch.float64).train()
+    yardstick = relative_error(stock.variant(dtype=torch.float16).train(), exact)
+    assert relative_error(found, exact) < min(2e-3, 2 * yardstick)
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16", "tf32"])
