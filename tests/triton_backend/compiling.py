@@ -93,7 +93,9 @@ def run_sample(arch):
     }
     run_layer("resident", *resident[arch])
     run_layer("stepped", precision, 256, 2048, 2)
-    # The layer above has the largest of these two. The weights' is largest without padding.
+    if arch >= 90:  # these cards have a wider tile for large TF32 products
+        run_layer("resident", "tf32", 4096, 128)
+    # The layers above have the largest of these two. The weights' is largest without padding.
     with mock.patch.multiple(products, project=mock.DEFAULT, input_gradient=mock.DEFAULT):
         for walk in walks[arch]:
             run_layer(*walk)
