@@ -115,8 +115,11 @@ def test_ten_thousand_calls_leak_nothing():
             fastgru.masked_cross_entropy(output, target).backward()
             fastgru.linear_cross_entropy(x, module.weight_ih_l0, target).backward()
         gc.collect()
+        # Torch looks attributes up by fresh strings, of which CPython keeps up to 4,096 by address.
+        sys._clear_type_cache()
         counters = mallinfo().counters
         return counters[4] + counters[7], sys.getallocatedblocks()  # mapped and heap bytes
 
     before, after = in_use_after(200), in_use_after(10_000)
-    assert after[0] - before[0] < 10_000 * 8 and after[1] - before[1] < 1000
+    assert after[0] - before[0] < 10_000 * 8
+    assert after[1] - before[1] < 100
