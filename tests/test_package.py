@@ -55,7 +55,7 @@ def test_bench(capsys):
     assert [line.split()[0] for line in lines[-2:]] == ["inference", "training"]
 
 
-@pytest.mark.parametrize("option", [["--steps", "0"], ["--device", "abacus"]])
+@pytest.mark.parametrize("option", [["--steps", "0"], ["--batch", "many"], ["--device", "abacus"]])
 def test_bench_names_a_bad_option(capsys, option):
     with pytest.raises(SystemExit):
         main(["bench", *option])

@@ -4,17 +4,12 @@ import argparse
 
 import torch
 
+from fastgru.tools.options import positive
 from fastgru.tools.timing import race
 from fastgru.tools.workloads import Case, Workload
 
 
-def _positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not positive")
-    return int(text)
-
-
-def _device(text: str) -> torch.device:
+def _available_device(text: str) -> torch.device:
     try:
         return torch.empty(0, device=text).device
     except (AssertionError, RuntimeError) as error:
@@ -24,12 +19,14 @@ def _device(text: str) -> torch.device:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     sizes = {"steps": 100, "batch": 32, "input": 128, "hidden": 128, "layers": 1}
     for name, default in sizes.items():
-        parser.add_argument(f"--{name}", type=_positive, default=default, help=f"default {default}")
+        parser.add_argument(f"--{name}", type=positive, default=default, help=f"default {default}")
     parser.add_argument("--bidirectional", action="store_true")
     parser.add_argument("--ragged", action="store_true", help="packed rows of random lengths")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    parser.add_argument("--device", type=_device, default=device, help=f"default {device}")
+    parser.add_argument(
+        "--device", type=_available_device, default=device, help=f"default {device}"
+    )
     parser.add_argument("--seconds", type=float, default=2.0, help="for each mode; default 2")
 
 

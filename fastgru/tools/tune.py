@@ -6,6 +6,7 @@ import sys
 import torch
 
 from fastgru.dispatch import gpu, table
+from fastgru.tools.options import positive
 from fastgru.tools.survey import Survey, shape_grid, short_stacks, verdict
 from fastgru.tools.workloads import DTYPES
 
@@ -30,10 +31,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     for name, sizes in _SIZES.items():
         parser.add_argument(
-            f"--{name}", nargs="+", type=_positive, default=sizes, help="default: %(default)s"
+            f"--{name}", nargs="+", type=positive, default=sizes, help="default: %(default)s"
         )
     parser.add_argument(
-        "--limit", type=_positive, default=900, help="seconds for each process (default: 900)"
+        "--limit", type=positive, default=900, help="seconds for each process (default: 900)"
     )
 
 
@@ -76,9 +77,3 @@ def _device(text: str) -> torch.device:
     except RuntimeError as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not a device") from error
     return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
