@@ -151,8 +151,11 @@ inline void scan_backward(const Layer& layer, const Backward& io, int threads) {
   const Schedule& schedule = layer.schedule;
   const Index hidden = layer.hidden, positions = schedule.start(schedule.steps);
   const Index pitch = kGateGradients * hidden;
-  const Scratch gate_gradients(sizeof(float) * layer.directions * positions * pitch);
-  run_workers<BackwardWorker>(Team(layer, threads), layer, io, gate_gradients.as<float>());
+  const Team team(layer, threads);
+  const Workers<BackwardWorker, Backward> workers(team, layer, io,
+                                                  layer.directions * positions * pitch);
+  workers.run();
+  float* const gate_gradients = workers.shared();
 
   const bool wants_x = io.grad_x.first.data, wants_weights = io.grad_weights[0].input.first.data;
   if (wants_x) clear_dead_steps(schedule, io.grad_x, {0, schedule.batch}, {0, layer.features});
@@ -169,7 +172,7 @@ inline void scan_backward(const Layer& layer, const Backward& io, int threads) {
       continue;
     }
     const auto gates_from = [&](GateGradient first, Index count = 3) {
-      float* data = gate_gradients.as<float>() + direction * positions * pitch + first * hidden;
+      float* data = gate_gradients + direction * positions * pitch + first * hidden;
       return Matrix{{data, Type::float32, {count * hidden, 1}}, {positions, pitch}};
     };
     const auto add_to_grad_x = [&](const Matrix& gates, const Matrix& weights, bool first) {

@@ -190,9 +190,8 @@ class ForwardWorker {
 
 inline void scan_forward(const Layer& layer, const Forward& io, int threads) {
   const Team team(layer, threads);
-  const Index shared = team.members > 1 ? team.groups * 2 * team.slice_rows * layer.hidden : 0;
-  const Scratch exchange(sizeof(float) * shared);
-  run_workers<ForwardWorker>(team, layer, io, exchange.as<float>());
+  const Index exchange = team.members > 1 ? team.groups * 2 * team.slice_rows * layer.hidden : 0;
+  Workers<ForwardWorker, Forward>(team, layer, io, exchange).run();
 }
 
 }  // namespace fastgru::FASTGRU_ISA

@@ -5,6 +5,10 @@
 // at a barrier once a step.
 #pragma once
 
+#ifdef FASTGRU_SANITIZE
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include "product.h"
 
 namespace fastgru::FASTGRU_ISA {
@@ -96,6 +100,11 @@ class Carver {
   T* take(Index count) {
     T* part = block_ ? reinterpret_cast<T*>(block_ + bytes_) : nullptr;
     bytes_ += round_up(count * sizeof(T), 64);
+#ifdef FASTGRU_SANITIZE
+    // A gap, so that an overrun shows. It stays poisoned: this build reuses no block.
+    bytes_ = round_up(bytes_ + 1, 128);
+    if (part) __asan_poison_memory_region(part + count, block_ + bytes_ - (char*)(part + count));
+#endif
     return part;
   }
   Index bytes() const { return bytes_; }
@@ -105,20 +114,46 @@ class Carver {
   Index bytes_ = 0;
 };
 
-// Builds a Worker on each of the team's threads from its own memory, and gives it its tasks.
-template <class Worker, class... Arguments>
-void run_workers(const Team& team, const Arguments&... arguments) {
-  Carver measure(nullptr);
-  Worker(team, 0, measure, nullptr, arguments...);
-  const Index barrier_bytes = team.groups * sizeof(Barrier);
-  const Index own_bytes = round_up(measure.bytes(), 128);
-  const Scratch memory(barrier_bytes + own_bytes * team.threads());
-  if (team.members > 1) Barrier::reset(memory.as<Barrier>(), team.groups);
-  in_parallel(team.threads(), [&](int thread) {
-    Carver own(memory.as<char>() + barrier_bytes + own_bytes * thread);
-    Worker worker(team, thread, own, memory.as<Barrier>() + thread / team.members, arguments...);
-    team.for_each_task(thread, [&](Index direction, Range ranks) { worker.run(direction, ranks); });
-  });
-}
+// A Worker for each of the team's threads, with its own memory and `shared_floats` for all of them.
+// Both lie in one block, so that backward's replaces forward's spare one and is not added to it.
+template <class Worker, class Io>
+class Workers {
+ public:
+  Workers(const Team& team, const Layer& layer, const Io& io, Index shared_floats)
+      : team_(team),
+        layer_(layer),
+        io_(io),
+        barrier_bytes_(team.groups * sizeof(Barrier)),
+        own_bytes_(measure()),
+        memory_(start_of(team.threads()) + sizeof(float) * shared_floats) {}
+
+  float* shared() const { return reinterpret_cast<float*>(part(team_.threads())); }
+
+  void run() const {
+    Barrier* const barriers = memory_.as<Barrier>();
+    if (team_.members > 1) Barrier::reset(barriers, team_.groups);
+    in_parallel(team_.threads(), [&](int thread) {
+      Carver own(part(thread));
+      Worker worker(team_, thread, own, barriers + thread / team_.members, layer_, io_, shared());
+      team_.for_each_task(thread,
+                          [&](Index direction, Range ranks) { worker.run(direction, ranks); });
+    });
+  }
+
+ private:
+  Index measure() const {
+    Carver own(nullptr);
+    Worker(team_, 0, own, nullptr, layer_, io_, nullptr);
+    return round_up(own.bytes(), 128);
+  }
+  Index start_of(Index thread) const { return barrier_bytes_ + own_bytes_ * thread; }
+  char* part(Index thread) const { return memory_.as<char>() + start_of(thread); }
+
+  const Team& team_;
+  const Layer& layer_;
+  const Io& io_;
+  const Index barrier_bytes_, own_bytes_;
+  const Scratch memory_;
+};
 
 }  // namespace fastgru::FASTGRU_ISA
