@@ -103,7 +103,7 @@ def test_results_do_not_depend_on_the_schedule():
     ids=str,
 )
 def test_a_fault_in_the_synchronisation_is_caught(case, file, old, new):
-    with pytest.raises(EmulationError, match=r"data race|emulator: |SEGV"):
+    with pytest.raises(EmulationError, match=r"data race|emulator: "):
         faults(case, sanitizer="races", mutation=(file, old, new))
 
 
