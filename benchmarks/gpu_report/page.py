@@ -96,8 +96,9 @@ def sections(report: Record) -> dict[str, str]:
     speeds = [f"{speed:,.0f} tokens/s" for speed in (ours, stock)]
     others.append(["the textbook's recipe", *speeds, f"{ours / stock:.1f}x", ""])
     header = ["", "fastgru", "stock", "speed-up"]
+    machine = "{card}; torch {torch}, Triton {triton}, cuDNN {cudnn}; fastgru at {commit}."
     return {
-        "machine": "{card}; torch {torch}, Triton {triton}, cuDNN {cudnn}.".format(**setting),
+        "machine": machine.format(**setting),
         "summary": _summary(results),
         "models": _models(results),
         "dense": _grid(results, "dense"),
