@@ -89,9 +89,7 @@ def _loss(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 @_loss.register_fake
 def _(logits: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    rows = logits.shape[0]
-    loss = logits.new_empty(Targets(*rest[:-1]).loss_shape(rows), dtype=torch.float32)
-    return loss, loss.new_empty(3 * rows + 1)
+    return Targets(*rest[:-1]).new_loss_and_stats(logits)
 
 
 @torch.library.custom_op(

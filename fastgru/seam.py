@@ -37,6 +37,10 @@ class Call(NamedTuple):
     layers: int = 1
 
 
+def on_tensor_cores(dtype: torch.dtype, tf32: bool) -> bool:
+    return tf32 or dtype != torch.float32
+
+
 class Route(NamedTuple):
     """Which code serves a call, and why."""
 
@@ -66,6 +70,23 @@ class Targets(NamedTuple):
 
     def loss_shape(self, rows: int) -> tuple[int, ...]:
         return (rows,) if self.reduction == "none" else ()
+
+    def new_loss_and_stats(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The results of `LossBackend.loss_forward`, unfilled."""
+        rows = logits.shape[0]
+        stats = logits.new_empty(3 * rows + 1, dtype=torch.float32)
+        return stats.new_empty(self.loss_shape(rows)), stats
+
+
+def new_layer_gradients(
+    hidden: Tensor, weight: Tensor, needs: Sequence[bool]
+) -> list[Tensor | None]:
+    """The gradients of `LossBackend.linear_loss`, unfilled."""
+    shapes = zip((hidden.shape, weight.shape, weight.shape[:1]), needs, strict=True)
+    return [
+        hidden.new_empty(*shape, dtype=torch.float32) if needed else None
+        for shape, needed in shapes
+    ]
 
 
 class ScanBackend(Protocol):

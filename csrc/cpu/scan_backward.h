@@ -187,10 +187,8 @@ inline void scan_backward(const Layer& layer, const Backward& io, int threads) {
       add_to_grad_x(gates_from(kGradN, 1), {w_ih.row(2 * hidden), {hidden, w_ih.rows.step}}, false);
     }
     if (!wants_weights) continue;
-    const Line first_state = {
-        layer.saved_at(direction, kSavedState, 0), Type::float32, {hidden, 1}};
     product({.a = gates_from(kGradR).transposed(),
-             .b = {first_state, {positions, hidden}},
+             .b = dense(layer.saved_at(direction, kSavedState, 0), positions, hidden),
              .out = grads.hidden,
              .row_sums = grads.hidden_bias.floats()},
             threads);

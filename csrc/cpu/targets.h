@@ -3,6 +3,7 @@
 
 #include <nanobind/stl/string.h>
 
+#include <functional>
 #include <numeric>
 #include <vector>
 
@@ -58,13 +59,11 @@ struct Targets {
     const Tensor result(loss, "the loss");
     result.required();
     if (reduced)
-      *result.shaped({}).data<float>() = std::reduce(losses, losses + rows, 0.0, add) / divisor;
+      *result.shaped({}).data<float>() =
+          std::reduce(losses, losses + rows, 0.0, std::plus<double>()) / divisor;
     else
       std::copy_n(losses, rows, result.shaped({rows}).data<float>());
   }
-
- private:
-  static constexpr auto add = [](double a, double b) { return a + b; };
 };
 
 }  // namespace fastgru

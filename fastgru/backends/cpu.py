@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, get_num_threads
 
-from fastgru.seam import Layout, Needs, Route, Targets
+from fastgru.seam import Layout, Needs, Route, Targets, new_layer_gradients
 
 extension: Any = None
 problem: str | None = None
@@ -117,9 +117,7 @@ def scan_backward(
 
 
 def loss_forward(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-    rows = logits.shape[0]
-    stats = logits.new_empty(3 * rows + 1, dtype=torch.float32)
-    loss = stats.new_empty(targets.loss_shape(rows))
+    loss, stats = targets.new_loss_and_stats(logits)
     extension.loss_forward(logits, targets, stats, loss, get_num_threads())
     return loss, stats
 
@@ -139,7 +137,6 @@ def linear_loss(
     needs: Sequence[bool],
 ) -> tuple[Tensor, list[Tensor | None]]:
     loss = hidden.new_empty(targets.loss_shape(hidden.shape[0]), dtype=torch.float32)
-    shapes = zip((hidden.shape, weight.shape, weight.shape[:1]), needs, strict=True)
-    grads = [loss.new_empty(*shape) if needed else None for shape, needed in shapes]
+    grads = new_layer_gradients(hidden, weight, needs)
     extension.linear_loss(hidden, weight, bias, targets, scale, loss, *grads, get_num_threads())
     return loss, grads

@@ -78,8 +78,8 @@ def _fall_back(reason: str, requested: str, kernel: str = "") -> Route:
 @context.constant_when_compiled
 def _gpu_problem(device: torch.device, dtype: torch.dtype, requested: str) -> str | None:
     """Why GPU kernels cannot serve calls of every size, if they cannot."""
-    beyond_the_others = 4096  # a hidden size that is left to the stepped kernel
-    call = Call(device, dtype, 1, 4096, 1, beyond_the_others, 1, False, False, False, True)
+    batch = hidden = 4096  # sizes that are left to the stepped kernel
+    call = Call(device, dtype, 1, batch, 1, hidden, 1, False, False, False, True)
     route = gpu.choose(call, "auto" if requested == "auto" else "triton")
     return route.reason if route.backend == "torch" else None
 

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 import torch
 
 from fastgru.dispatch import table
-from fastgru.seam import Call, Route
+from fastgru.seam import Call, Route, on_tensor_cores
 
 BACKEND_OF = {
     "resident": "triton",
@@ -141,7 +141,7 @@ def _ranked(
 ) -> Iterator[tuple[str, str]]:
     """The kernels, and cuDNN if it may serve, from the best on, each with the reason."""
     crowded = call.batch * call.directions * max(32, call.hidden) > _ROWWISE_UNITS
-    if crowded and (may_decline or _on_tensor_cores(call)):
+    if crowded and (may_decline or on_tensor_cores(call.dtype, call.tf32)):
         kernels = [kernel for kernel in kernels if kernel != "rowwise"]
 
     entry = found.nearest(call) if found else None
@@ -166,8 +166,8 @@ def _ranked(
 
 def _expected_win(call: Call, kernel: str) -> str | None:
     """Without measurements: why the kernel should beat cuDNN, going by the launches of each."""
-    on_tensor_cores = _on_tensor_cores(call)
-    if call.batch * call.input_size * call.hidden > (2**24 if on_tensor_cores else 2**20):
+    tensor_cores = on_tensor_cores(call.dtype, call.tf32)
+    if call.batch * call.input_size * call.hidden > (2**24 if tensor_cores else 2**20):
         return None  # the products decide, and cuDNN's are tuned for each card
     if table.cudnn_persists(call):
         host_decides = call.layers > 1 and call.steps < 64 and not call.training
@@ -175,13 +175,9 @@ def _expected_win(call: Call, kernel: str) -> str | None:
             return "its steps are shorter than those of cuDNN's own single launch"
     elif kernel in ("rowwise", "resident"):
         return "it takes one launch where cuDNN takes some for each step"
-    elif on_tensor_cores and call.hidden <= 512 and call.batch * call.hidden <= 2**15:
+    elif tensor_cores and call.hidden <= 512 and call.batch * call.hidden <= 2**15:
         return "it takes fewer launches than cuDNN, and the products are small"
     return None
-
-
-def _on_tensor_cores(call: Call) -> bool:
-    return call.tf32 or call.dtype != torch.float32
 
 
 def _route(call: Call, kernel: str, reason: str) -> Route:

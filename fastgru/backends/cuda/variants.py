@@ -1,6 +1,5 @@
 """The compile-time shape of each kernel: threads, cluster size, and where the weights lie."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -59,7 +58,6 @@ def max_hidden(kernel: str, dtype: torch.dtype, arch: int) -> int:
     return 128 if arch < CLUSTER_ARCH else 1024 // dtype.itemsize
 
 
-@functools.cache
 def walk_variant(kernel: str, walk: str, dtype: torch.dtype, hidden: int) -> Variant:
     """The `forward` or `backward` walk, for a hidden size up to `max_hidden`."""
     units, blocks = next(shape for shape in _SHAPES if shape[0] * shape[1] >= hidden)

@@ -10,7 +10,7 @@ from fastgru.backends import stock_loss
 from fastgru.backends.triton import loss_kernels
 from fastgru.backends.triton.launch import Kernel
 from fastgru.backends.triton.tiles import ceil_div, padded
-from fastgru.seam import Targets
+from fastgru.seam import Targets, new_layer_gradients
 
 _WIDEST_BLOCK = 4096
 _SMALLEST_TILE = 512  # logits a program, and a warp; narrow rows share one
@@ -22,8 +22,7 @@ _ROWS_A_FEATURE = 2
 def loss_forward(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
     rows, classes = logits.shape
     device, reduced = logits.device, targets.reduction != "none"
-    stats = logits.new_empty(3 * rows + 1, dtype=torch.float32)
-    loss = stats.new_empty(targets.loss_shape(rows))
+    loss, stats = targets.new_loss_and_stats(logits)
     kernel, sizes = _prepare("row_losses", logits, targets)
     kernel.launch(
         device,
@@ -79,8 +78,7 @@ def linear_loss(
     late = factor is not None and hidden.dtype == torch.float16
     if scale is None:
         scale = (losses.new_ones(1) if factor is None or late else factor).expand(count)
-    shapes = zip((hidden.shape, weight.shape, weight.shape[:1]), needs, strict=True)
-    grads = [losses.new_empty(shape) if needed else None for shape, needed in shapes]
+    grads = new_layer_gradients(hidden, weight, needs)
     grad_hidden, grad_weight, grad_bias = grads
 
     for start in range(0, count, size):

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastgru.seam import on_tensor_cores
+
 STAGES = 3  # of a pipelined product's operands in shared memory
 
 
@@ -49,10 +51,6 @@ def ceil_div(count: int, size: int) -> int:
 def padded(size: int) -> int:
     """The shortest side of a product's tile that covers `size`."""
     return max(_SHORTEST_DOT, 1 << (size - 1).bit_length())
-
-
-def on_tensor_cores(dtype: torch.dtype, tf32: bool) -> bool:
-    return tf32 or dtype != torch.float32
 
 
 def resident_tiling(
