@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastgru import _torch
-from fastgru.backends.interface import Targets
+from fastgru.backends.loss_interface import Targets
 from fastgru.backends.torch import loss as stock_loss
 from fastgru.backends.torch import reference
 from fastgru.loss.plan import Options

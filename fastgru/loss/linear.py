@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fastgru import _torch, backends, dispatch
-from fastgru.backends.interface import Targets
+from fastgru.backends.loss_interface import Targets
 from fastgru.backends.torch.loss import live_rows
 from fastgru.gru.arguments import autocast_dtypes, check_alike
 from fastgru.gru.layout import Lengths

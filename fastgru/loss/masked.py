@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fastgru import backends, dispatch
-from fastgru.backends.interface import Targets
+from fastgru.backends.loss_interface import Targets
 from fastgru.gru.layout import Lengths
 from fastgru.loss import autograd
 from fastgru.loss.autograd import as_rows, targets_of

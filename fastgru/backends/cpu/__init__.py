@@ -10,7 +10,8 @@ from torch import Tensor, get_num_threads
 
 from fastgru._torch import thread_pool
 from fastgru.backends.cpu.stack import NativeStack, saved_floats
-from fastgru.backends.interface import Call, Targets, new_layer_gradients
+from fastgru.backends.interface import Call
+from fastgru.backends.loss_interface import Targets, new_layer_gradients
 
 extension: Any = None
 problem: str | None = None

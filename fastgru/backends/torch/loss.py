@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fastgru.backends.interface import Targets
+from fastgru.backends.loss_interface import Targets
 from fastgru.backends.torch.reference import live_steps
 
 

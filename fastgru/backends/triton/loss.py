@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastgru.backends.gpu.program import NULL, Program
-from fastgru.backends.interface import Targets, new_layer_gradients
+from fastgru.backends.loss_interface import Targets, new_layer_gradients
 from fastgru.backends.torch import loss as stock_loss
 from fastgru.backends.triton import loss_kernels
 from fastgru.backends.triton.launch import INTERPRETED, Kernel

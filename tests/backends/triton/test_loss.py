@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fastgru.backends import triton as backend
-from fastgru.backends.interface import Targets
+from fastgru.backends.loss_interface import Targets
 from fastgru.tuning.checks import relative_error
 from tests.backends.triton.test_recurrence import DEVICE, interpreted
 
