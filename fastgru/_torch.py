@@ -5,7 +5,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -23,6 +23,7 @@ from torch.compiler import is_compiling, is_exporting
 from torch.utils import _python_dispatch
 
 any_autocast = torch._C._is_any_autocast_enabled
+cudnn_enabled = torch._C._get_cudnn_enabled
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # in this backward pass
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 # The public names for these two each take as long as a launch.
@@ -64,15 +65,24 @@ def allocator(device: torch.device, on_card: bool) -> Callable[..., Tensor]:
     return lambda shape, strides, dtype: empty(shape, strides, dtype=dtype)
 
 
-def guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+def guard(tensors: Sequence[Tensor], any_size: Collection[int] = ()) -> Callable[..., bool]:
     """A quick test that other tensors have the types, sizes, strides, dtypes, devices and
-    `requires_grad` of these, and that operators would take the same way through the dispatcher."""
+    `requires_grad` of these, and that operators would take the same way through the dispatcher.
+
+    At the indices in `any_size`, only the number of axes is compared, not the sizes or strides.
+    """
     first = {id(tensor): index for index, tensor in reversed(list(enumerate(tensors)))}
     unique = [tensors[index] for index in first.values()]
     if len(unique) == len(tensors):
-        return TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        sizes, strides = (
+            [[None] * t.dim() if i in any_size else list(of(t)) for i, t in enumerate(tensors)]
+            for of in (Tensor.size, Tensor.stride)
+        )
+        return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
     # PyTorch's guard refuses a tensor that comes twice, as tied weights do.
-    places, matches = [first[id(tensor)] for tensor in tensors], guard(unique)
+    places = [first[id(tensor)] for tensor in tensors]
+    fixed = {id(tensor) for index, tensor in enumerate(tensors) if index not in any_size}
+    matches = guard(unique, [i for i, tensor in enumerate(unique) if id(tensor) not in fixed])
     return lambda *others: (
         all(other is others[place] for other, place in zip(others, places, strict=True))
         and matches(*(others[index] for index in first.values()))
@@ -94,7 +104,7 @@ def modes(x: Tensor, is_cell: bool) -> Hashable | None:
     ):
         return None
     lowered = any_autocast() and (torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda"))
-    return is_grad_enabled(), lowered, x.is_cuda and _tf32_flag(is_cell)
+    return is_grad_enabled(), lowered, x.is_cuda and (cudnn_enabled(), _tf32_flag(is_cell))
 
 
 def thread_pool() -> int | None:
@@ -137,7 +147,7 @@ def _tf32_flag(is_cell: bool) -> bool:
 
     Reading them through `torch.backends` takes as long as a launch.
     """
-    flag = "rnn" if torch._C._get_cudnn_enabled() and not is_cell else "matmul"
+    flag = "rnn" if cudnn_enabled() and not is_cell else "matmul"
     return torch._C._get_fp32_precision_getter("cuda", flag) == "tf32"
 
 
@@ -250,6 +260,8 @@ def flat_weights(gru: Any) -> list[Tensor]:
     for index, name in enumerate(gru._flat_weights_names):
         last = known[index]
         if last is None or parameters.get(name, False) is not last():
+            if in_transform():  # stock's update would ask cuDNN for the wrappers' addresses
+                return [getattr(gru, name) for name in gru._flat_weights_names]
             gru._update_flat_weights()
             break
     return gru._flat_weights
