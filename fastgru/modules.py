@@ -97,14 +97,16 @@ class GRU(_BeyondStock, rnn.GRU):
         self,
         input: Tensor | PackedSequence,
         hx: Tensor | None = None,
-        *defaults: None,  # the TorchScript ONNX exporter passes the keywords' defaults by position
+        *keywords: Any,  # the TorchScript ONNX exporter passes all four by position
         lengths: Lengths | None = None,
         reset: Tensor | None = None,
         decay: Tensor | None = None,
         hold: Tensor | None = None,
     ) -> tuple[Any, Tensor]:
-        if defaults and any(value is not None for value in defaults):
-            raise TypeError("lengths, reset, decay and hold must be passed by keyword")
+        if keywords and any(value is not None for value in keywords):
+            if len(keywords) != 4 or not _torch.exports_to_onnx():
+                raise TypeError("lengths, reset, decay and hold must be passed by keyword")
+            lengths, reset, decay, hold = keywords
         per_step = per_step_of(input, reset, decay, hold)
         weights, options = describe_gru(self)
         return run(input, hx, weights, options, lengths, per_step)

@@ -176,6 +176,28 @@ def test_onnx_of_the_bare_module(tmp_path, dynamo):
         module(x, None, [4, 4])
 
 
+def random_keywords(names, steps, batch):
+    given = {
+        "lengths": torch.randint(steps + 1, (batch,)),
+        "reset": torch.rand(steps, batch) < 0.3,
+        "decay": torch.rand(steps, batch),
+        "hold": torch.rand(steps, batch, 5),
+    }
+    return {name: given[name] for name in names}
+
+
+@pytest.mark.parametrize("names", ["lengths", "reset", "decay", "hold", "lengths reset decay hold"])
+def test_the_legacy_onnx_exporter_takes_keywords(tmp_path, names):
+    runtime = pytest.importorskip("onnxruntime")
+    module, names, path = fastgru.GRU(3, 5).eval(), names.split(), tmp_path / "model.onnx"
+    example, keywords = (random_keywords(names, 4, 6) for _ in range(2))
+    x = torch.randn(4, 6, 3)
+    torch.onnx.export(module, (x,), path, kwargs=example, input_names=["x", *names], dynamo=False)
+    feed = {name: tensor.numpy() for name, tensor in {"x": x + 1, **keywords}.items()}
+    outputs = runtime.InferenceSession(path).run(None, feed)
+    assert_close(map(torch.from_numpy, outputs), module(x + 1, **keywords))
+
+
 def random_call():
     return torch.randn(6, 3, 2), torch.randint(7, (3,)), torch.rand(6, 3) < 0.3
 
