@@ -2,10 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+CARD ?= build/card
 DRAWS ?= 2000
 SOURCES := pyproject.toml setup.py csrc/CMakeLists.txt csrc/zig.cmake csrc/gates.h $(wildcard csrc/cpu/*)
 
-.PHONY: demo quick test lint bench sanitize test-package test-ports
+.PHONY: demo quick test lint bench sanitize test-card test-package test-ports
 
 demo: $(VENV)/installed
 	$(BIN)/seq2seq demo
@@ -18,6 +19,11 @@ test: lint
 quick: lint
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -q -n 2 -p no:benchmark \
 		tests/gru tests/loss -k "not (triton or cuda or test_graphs or compile or ddp)"
+
+# The GPU code on simulated cards, under the oldest CUDA build of PyTorch that is supported.
+test-card: $(VENV)/tools $(CARD)/lib/libcuda.so.1
+	CARD=$(CARD) PYTHON=$(BIN)/python OMP_NUM_THREADS=1 tests/card/python -m pytest -q -n auto \
+		--maxprocesses 8 -p no:benchmark tests/card
 
 # A wheel built from the source archive, tested away from the source tree.
 test-package: $(VENV)/tools
@@ -64,3 +70,13 @@ $(VENV)/tools: $(SOURCES) | $(BIN)/python
 	$(BIN)/pip install -q --group dev -e ".[translate]"
 	$(BIN)/pip install -q --no-deps --group loops
 	touch $@ $(VENV)/installed
+
+# Without their dependencies, which are gigabytes of NVIDIA's libraries.
+$(CARD)/installed: pyproject.toml | $(BIN)/python
+	rm -rf $(CARD)/site $(CARD)/headers
+	$(BIN)/pip install -q --no-deps --no-compile --target $(CARD)/site --group card
+	$(BIN)/pip install -q --no-deps --no-compile --target $(CARD)/headers --group card-headers
+	touch $@
+
+$(CARD)/lib/libcuda.so.1: $(CARD)/installed tests/card/build.py $(wildcard tests/card/libraries/*)
+	$(BIN)/python tests/card/build.py $(CARD)

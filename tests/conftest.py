@@ -25,7 +25,7 @@ def signals_arrive():
 @pytest.fixture(autouse=True)
 def afresh(monkeypatch):
     if torch.cuda.is_available():  # the tests check the kernels; a child for each size takes hours
-        monkeypatch.setattr(check, "problem", lambda call, kernel, tuned: None)
+        monkeypatch.setattr(check, "problem", lambda *_: None)
     cache.forget()  # a test may have planted a choice
     torch.manual_seed(0)
 
