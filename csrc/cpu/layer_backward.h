@@ -159,7 +159,7 @@ inline void layer_backward(const Layer& layer, const Backward& io, int threads) 
   const Partition partition(layer, threads);
   const Workers<BackwardWorker, Backward> workers(
       partition, layer, io, SharedGradients(partition, layer, nullptr).floats());
-  workers.run();
+  workers.run(layer.schedule.steps > 1 || carries_past_first_step(layer, io));
   const SharedGradients shared(partition, layer, workers.shared());
 
   if (io.grad_x) clear_dead_steps(schedule, io.grad_x, {0, schedule.batch}, {0, layer.features});

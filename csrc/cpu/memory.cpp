@@ -3,12 +3,8 @@
 #include <pthread.h>
 #include <sys/mman.h>
 #endif
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
 
 #include <algorithm>
-#include <memory>
 #include <mutex>
 #include <new>
 #include <vector>
@@ -39,15 +35,15 @@ class Spares {
   Spares() { blocks_.reserve(kMostKeptBlocks + 1); }
 
   // Null if none fits.
-  Block take(std::size_t bytes) {
+  Block take(std::size_t bytes, bool tight) {
     const std::lock_guard lock(mutex);
     auto best = blocks_.end();
     for (auto block = blocks_.begin(); block != blocks_.end(); ++block)
       if (block->bytes >= bytes && (best == blocks_.end() || block->bytes <= best->bytes))
         best = block;
-    if (best == blocks_.end() || best->bytes / 16 > bytes) {
-      // A new block will serve in place of the large ones that it outgrows.
-      for (std::size_t i = blocks_.size(); i-- > 0;)
+    if (best == blocks_.end() || best->bytes > (tight ? bytes + bytes / 4 : 16 * bytes)) {
+      // A new block of working memory will serve in place of the large ones that it outgrows.
+      for (std::size_t i = blocks_.size(); !tight && i-- > 0;)
         if (blocks_[i].bytes < bytes && blocks_[i].bytes > std::max(bytes / 16, kLargeBlock))
           drop(i);
       return {};
@@ -86,33 +82,11 @@ void unlock_spares() { spares.mutex.unlock(); }
     pthread_atfork([] { spares.mutex.lock(); }, unlock_spares, unlock_spares);
 #endif
 
-// glibc keeps a freed result of up to 32 MB in the heap of each thread that made one. When another
-// thread makes its first, those of the threads before it go back to the system.
-void release_results_of_idle_threads([[maybe_unused]] const void* result,
-                                     [[maybe_unused]] std::size_t bytes) {
-#ifdef __GLIBC__
-  // It lies behind the result and is never touched: `malloc_trim` skips the end of a thread's heap.
-  thread_local std::unique_ptr<char[]> fence;
-  if (fence || bytes < 8 * kLargeBlock || bytes >= 32 * kLargeBlock) return;
-  constexpr std::uintptr_t kHeapBytes = 64 << 20;  // a thread's heaps are this long and aligned
-  const auto start = reinterpret_cast<std::uintptr_t>(result);
-  std::unique_ptr<char[]> in_holes[2 * kHeapBytes / kLargeBlock];
-  for (auto& tried : in_holes) {
-    tried = std::move(fence);
-    fence.reset(new (std::nothrow) char[kLargeBlock]);
-    const auto found = reinterpret_cast<std::uintptr_t>(fence.get());
-    if (found > start && found / kHeapBytes == start / kHeapBytes) break;
-  }
-  for (auto& tried : in_holes) tried.reset();
-  malloc_trim(0);
-#endif
-}
-
 }  // namespace
 
-Scratch::Scratch(Index bytes) {
+Scratch::Scratch(Index bytes, bool outlives_call) {
   if (bytes < 0) throw std::bad_alloc();
-  Block block = bytes ? spares.take(bytes) : Block{};
+  Block block = bytes ? spares.take(bytes, outlives_call) : Block{};
   if (bytes && !block.data) {
     block = {operator new(bytes, kCacheLine), std::size_t(bytes)};
     prefer_huge_pages(block.data, bytes);
@@ -126,7 +100,6 @@ Scratch::~Scratch() {
 }
 
 void prefer_huge_pages(void* data, std::size_t bytes) {
-  release_results_of_idle_threads(data, bytes);
 #ifdef MADV_HUGEPAGE
   constexpr std::uintptr_t kHugePage = 2 << 20;
   if (bytes < 2 * kHugePage) return;

@@ -213,7 +213,7 @@ nb::ndarray<nb::pytorch, float> recycled(std::vector<std::size_t> shape) {
   Index bytes = sizeof(float);
   for (const std::size_t size : shape)
     if (__builtin_mul_overflow(bytes, size, &bytes)) throw std::bad_alloc();
-  auto memory = std::make_unique<Scratch>(bytes);
+  auto memory = std::make_unique<Scratch>(bytes, true);
   const nb::capsule owner(memory.get(),
                           [](void* own) noexcept { delete static_cast<Scratch*>(own); });
   return {memory.release()->as<float>(), shape.size(), shape.data(), owner};

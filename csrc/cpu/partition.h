@@ -1,13 +1,15 @@
 // How a scan is divided among threads.
 //
-// A task is one direction of a slice of the rows, through all steps. Groups of threads take tasks
-// in turn and never wait for each other. The members of a group split the hidden units, and meet
-// at a barrier once a step.
+// A task is one direction of a slice of the rows, through all steps. Groups of parts take tasks
+// in turn and never wait for each other. The members of a group split the hidden units, so a step
+// is phases with barriers between them. A thread runs each phase for all members that it claimed.
 #pragma once
 
 #ifdef FASTGRU_SANITIZE
 #include <sanitizer/asan_interface.h>
 #endif
+
+#include <new>
 
 #include "product.h"
 
@@ -55,14 +57,13 @@ class Partition {
     if (!schedule.lengths) slice_rows = ceil_div(schedule.batch, slices);
   }
 
-  int threads() const { return groups * members; }
-  Range units(int thread) const { return share(layer_.hidden, thread % members, members, kLanes); }
+  int parts() const { return groups * members; }
+  Range units(int part) const { return share(layer_.hidden, part % members, members, kLanes); }
 
-  // Calls run(direction, ranks) for each task of this thread's group, one direction after the
-  // other.
+  // Calls run(direction, ranks) for each task of this part's group, one direction after the other.
   template <class Run>
-  void for_each_task(int thread, const Run& run) const {
-    const Range tasks = share(layer_.directions * slices, thread / members, groups);
+  void for_each_task(int part, const Run& run) const {
+    const Range tasks = share(layer_.directions * slices, part / members, groups);
     for (Index task = tasks.begin; task < tasks.end; ++task) {
       const Index begin = cut(task % slices), end = cut(task % slices + 1);
       if (begin == end) continue;
@@ -114,7 +115,7 @@ class Arena {
   Index bytes_ = 0;
 };
 
-// A Worker for each of the partition's threads, with its own memory and `shared_floats` for all of
+// A Worker for each of the partition's parts, with its own memory and `shared_floats` for all of
 // them. Both lie in one block, so that backward's replaces forward's spare one and is not added to
 // it.
 template <class Worker, class Io>
@@ -124,37 +125,42 @@ class Workers {
       : partition_(partition),
         layer_(layer),
         io_(io),
-        barrier_bytes_(partition.groups * sizeof(Barrier)),
         own_bytes_(measure()),
-        memory_(start_of(partition.threads()) + sizeof(float) * shared_floats) {}
+        memory_(own_bytes_ * partition.parts() + sizeof(float) * shared_floats) {}
 
-  float* shared() const { return reinterpret_cast<float*>(part(partition_.threads())); }
+  float* shared() const { return reinterpret_cast<float*>(own(partition_.parts())); }
 
-  void run() const {
-    Barrier* const barriers = memory_.as<Barrier>();
-    if (partition_.members > 1) Barrier::reset(barriers, partition_.groups);
-    in_parallel(partition_.threads(), partition_.work, [&](int thread) {
-      Arena own(part(thread));
-      Worker worker(partition_, thread, own, barriers + thread / partition_.members, layer_, io_,
-                    shared());
-      partition_.for_each_task(thread,
-                               [&](Index direction, Range ranks) { worker.run(direction, ranks); });
+  // Members that reach no barrier need not wait for each other to start.
+  void run(bool has_barriers) const {
+    const int members = has_barriers ? partition_.members : 1;
+    in_groups(partition_.parts(), members, partition_.work, [&](Claim& claim) {
+      claim.for_each([&](int part) {
+        Arena memory(own(part));
+        new (memory.take<Worker>(1)) Worker(partition_, part, memory, layer_, io_, shared());
+      });
+      const auto each = [&](const auto& phase) INLINE_LAMBDA {
+        claim.for_each([&](int part)
+                           INLINE_LAMBDA { phase(*reinterpret_cast<Worker*>(own(part))); });
+      };
+      partition_.for_each_task(claim.first->index, [&](Index direction, Range ranks) {
+        Worker::scan(layer_, io_, direction, ranks, claim, each);
+      });
     });
   }
 
  private:
   Index measure() const {
-    Arena own(nullptr);
-    Worker(partition_, 0, own, nullptr, layer_, io_, nullptr);
-    return round_up(own.bytes(), 128);
+    Arena memory(nullptr);
+    memory.take<Worker>(1);
+    Worker(partition_, 0, memory, layer_, io_, nullptr);
+    return round_up(memory.bytes(), 128);
   }
-  Index start_of(Index thread) const { return barrier_bytes_ + own_bytes_ * thread; }
-  char* part(Index thread) const { return memory_.as<char>() + start_of(thread); }
+  char* own(Index part) const { return memory_.as<char>() + own_bytes_ * part; }
 
   const Partition& partition_;
   const Layer& layer_;
   const Io& io_;
-  const Index barrier_bytes_, own_bytes_;
+  const Index own_bytes_;
   const Scratch memory_;
 };
 

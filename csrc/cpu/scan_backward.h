@@ -56,17 +56,21 @@ class FactorGradient {
   Floats total_ = {};
 };
 
+// Whether anything needs the gradient of the state from which the first step starts.
+inline bool carries_past_first_step(const Layer& layer, const Backward& io) {
+  return io.grad_h0 || io.grad_decay || layer.reset_before;
+}
+
+// One part of the backward scan: a range of hidden units.
 class BackwardWorker {
  public:
-  BackwardWorker(const Partition& partition, int thread, Arena& memory, Barrier* barrier,
-                 const Layer& layer, const Backward& io, float* shared)
+  BackwardWorker(const Partition& partition, int part, Arena& memory, const Layer& layer,
+                 const Backward& io, float* shared)
       : layer_(layer),
         schedule_(layer.schedule),
         io_(io),
-        members_(partition.members),
-        member_(thread % partition.members),
-        barrier_(barrier),
-        units_(partition.units(thread)),
+        member_(part % partition.members),
+        units_(partition.units(part)),
         pitch_(round_up(partition.most_units, kLanes)),
         plane_(layer.capacity * layer.hidden),
         shared_(partition, layer, shared),
@@ -80,32 +84,48 @@ class BackwardWorker {
                        : nullptr),
         pointers_(memory.take<const float*>(partition.slice_rows)) {}
 
-  void run(Index direction, Range ranks) {
-    direction_ = direction;
-    ranks_ = ranks;
-    const Index width = units_.size(), steps = schedule_.length(ranks.begin);
-    for (Index i = 0; i < ranks.size(); ++i) {
-      clear({carried_}, i * pitch_, pitch_);
-      if (io_.grad_h_n)
-        read(carried_ + i * pitch_, io_.grad_h_n.at(direction, row(i)), units_.begin, width);
-    }
-    const bool plain = layer_.plain() && !layer_.dropout_mask;
-    const bool carries_last = io_.grad_h0 || io_.grad_decay || layer_.reset_before;
+  // One task. each(phase) calls phase(worker) for the workers that this thread has claimed.
+  template <class Each>
+  static void scan(const Layer& layer, const Backward& io, Index direction, Range ranks,
+                   Claim& claim, const Each& each) {
+    const Index steps = layer.schedule.length(ranks.begin);
+    const bool plain = layer.plain() && !layer.dropout_mask;
+    each([&](BackwardWorker& worker) { worker.start(direction, ranks); });
     for (Index left = steps; left > 0; --left) {
       const Index step = direction ? steps - left : left - 1;
-      const Index live = live_rows(schedule_, step, ranks);
-      plain ? differentiate_gates<true>(step, live) : differentiate_gates<false>(step, live);
-      if (left == 1 && !carries_last) break;
-      carry(step, live);
-      if (schedule_.resets)
-        for (Index i = 0; i < live; ++i)
-          if (schedule_.is_reset(step, ranks.begin + i)) clear({carried_}, i * pitch_, pitch_);
+      const Index live = live_rows(layer.schedule, step, ranks);
+      each([&](BackwardWorker& worker) INLINE_LAMBDA {
+        plain ? worker.differentiate_gates<true>(step, live)
+              : worker.differentiate_gates<false>(step, live);
+      });
+      if (left == 1 && !carries_past_first_step(layer, io)) break;
+      claim.barrier();
+      if (layer.reset_before) {
+        each([&](BackwardWorker& worker) { worker.carry_candidate(step, live); });
+        claim.barrier();
+      }
+      each([&](BackwardWorker& worker) INLINE_LAMBDA { worker.carry(step, live); });
     }
-    for (Index i = 0; i < ranks.size() && io_.grad_h0; ++i)
-      write(io_.grad_h0.at(direction, row(i)), units_.begin, carried_ + i * pitch_, width);
+    each([&](BackwardWorker& worker) { worker.finish(); });
   }
 
  private:
+  void start(Index direction, Range ranks) {
+    direction_ = direction;
+    ranks_ = ranks;
+    for (Index i = 0; i < ranks.size(); ++i) {
+      clear({carried_}, i * pitch_, pitch_);
+      if (io_.grad_h_n)
+        read(carried_ + i * pitch_, io_.grad_h_n.at(direction, row(i)), units_.begin,
+             units_.size());
+    }
+  }
+
+  void finish() const {
+    for (Index i = 0; i < ranks_.size() && io_.grad_h0; ++i)
+      write(io_.grad_h0.at(direction_, row(i)), units_.begin, carried_ + i * pitch_, units_.size());
+  }
+
   Index row(Index i) const { return schedule_.row(ranks_.begin + i); }
   Index position(Index step, Index i) const { return schedule_.start(step) + ranks_.begin + i; }
   const float* saved_at(Saved plane, Index step, Index i) const {
@@ -161,12 +181,13 @@ class BackwardWorker {
 
   // Takes the gradients of the state's three sums back to the previous step's state.
   void carry(Index step, Index live) {
-    if (packed_direction_ != direction_) pack();
-    if (layer_.reset_before) carry_candidate(step, live);
     multiply(step, live, {0, layer_.reset_before ? 2 : 3}, grad_read_ ? grad_read_ : carried_,
              layer_.reset_before || !grad_read_);
     if (grad_read_ || layer_.decay)
       for (Index i = 0; i < live; ++i) differentiate_scaling(step, i);
+    if (schedule_.resets)
+      for (Index i = 0; i < live; ++i)
+        if (schedule_.is_reset(step, ranks_.begin + i)) clear({carried_}, i * pitch_, pitch_);
   }
 
   __attribute__((noinline)) void carry_candidate(Index step, Index live) {
@@ -226,9 +247,9 @@ class BackwardWorker {
     packed_direction_ = direction_;
   }
 
-  // The gradients of some of the state's sums, once all members have them, times their weights.
+  // Multiplies all members' gradients of some of the state's sums by their weights.
   FASTGRU_INLINE void multiply(Index step, Index live, Range gates, float* out, bool accumulate) {
-    if (members_ > 1) barrier_->wait(members_);
+    if (packed_direction_ != direction_) pack();
     const Index hidden = layer_.hidden, width = units_.size();
     const float* const first =
         shared_.gates(direction_, position(step, 0)) + (kGradR + gates.begin) * hidden;
@@ -255,8 +276,7 @@ class BackwardWorker {
   const Layer& layer_;
   const Schedule schedule_;
   const Backward& io_;
-  const Index members_, member_;
-  Barrier* const barrier_;
+  const Index member_;
   const Range units_;
   const Index pitch_, plane_;
   const SharedGradients shared_;

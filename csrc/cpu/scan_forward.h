@@ -16,20 +16,24 @@ inline void clear_dead_steps(const Schedule& schedule, const Lines& lines, Range
       clear(lines.at(step, schedule.row(rank)), columns.begin, columns.size());
 }
 
+// Whether the first step multiplies h0 where it lies, which needs no barrier.
+inline bool reads_h0_in_place(const Layer& layer, const Forward& io) {
+  return layer.plain() && io.h0 && io.h0.first.plain() && !layer.schedule.resets;
+}
+
+// One part of the forward scan: a range of hidden units.
 template <class Projector>
 class ForwardWorker {
  public:
   // `exchange` holds two copies of each group's whole state, if its members have to share one.
-  ForwardWorker(const Partition& partition, int thread, Arena& memory, Barrier* barrier,
-                const Layer& layer, const Forward& io, float* exchange)
+  ForwardWorker(const Partition& partition, int part, Arena& memory, const Layer& layer,
+                const Forward& io, float* exchange)
       : layer_(layer),
         schedule_(layer.schedule),
         io_(io),
         plain_(layer.plain()),
-        reads_h0_(io.h0 && io.h0.first.plain() && !layer.schedule.resets),
         members_(partition.members),
-        barrier_(barrier),
-        units_(partition.units(thread)),
+        units_(partition.units(part)),
         slice_floats_(partition.slice_rows * layer.hidden),
         chunk_rows_(chunk_rows(partition, layer)),
         input_(projector(partition, memory, kInput, chunk_rows_ / partition.slice_rows)),
@@ -42,29 +46,55 @@ class ForwardWorker {
         hold_(take_rows(partition, memory, bool(layer.hold[0]))),
         staged_(memory.take<float>(layer.x.first.plain() ? 0 : chunk_rows_ * layer.features)),
         pointers_(memory.take<const float*>(chunk_rows_)),
-        exchange_(members_ > 1 ? exchange + thread / members_ * 2 * slice_floats_ : nullptr) {}
+        exchange_(members_ > 1 ? exchange + part / members_ * 2 * slice_floats_ : nullptr) {}
 
-  void run(Index direction, Range ranks) {
+  // One task. each(phase) calls phase(worker) for the workers that this thread has claimed.
+  template <class Each>
+  static void scan(const Layer& layer, const Forward& io, Index direction, Range ranks,
+                   Claim& claim, const Each& each) {
+    const Index steps = layer.schedule.length(ranks.begin);
+    const bool reads_h0 = reads_h0_in_place(layer, io), reset_before = layer.reset_before;
+    each([&](ForwardWorker& worker) { worker.start(direction, ranks); });
+    for (Index done = 0; done < steps; ++done) {
+      const Index step = direction ? steps - 1 - done : done;
+      const Index live = live_rows(layer.schedule, step, ranks);
+      const bool is_h0 = reads_h0 && done == 0;
+      each([&](ForwardWorker& worker)
+               INLINE_LAMBDA { worker.begin_step(done, step, live, is_h0); });
+      if (!is_h0) claim.barrier();
+      if (reset_before) {
+        each([&](ForwardWorker& worker) { worker.apply_reset_gate(live); });
+        claim.barrier();
+      }
+      each([&](ForwardWorker& worker) INLINE_LAMBDA { worker.end_step(step, live); });
+    }
+    each([&](ForwardWorker& worker) { worker.finish(); });
+  }
+
+ private:
+  void start(Index direction, Range ranks) {
     input_.use(layer_.weights[direction]);
     hidden_.use(layer_.weights[direction]);
     direction_ = direction;
     ranks_ = ranks;
     steps_ = schedule_.length(ranks.begin);
+    chunk_end_ = 0;
     const Index width = units_.size();
-    for (Index i = 0; i < ranks.size(); ++i) initial_state(i, units_, state_ + i * width);
-
-    for (Index done = 0; done < steps_;) {
-      const Index chunk_end = project_chunk(done);
-      for (Index chunk_row = 0; done < chunk_end; ++done) chunk_row += advance(done, chunk_row);
+    for (Index i = 0; i < ranks.size(); ++i) {
+      if (io_.h0)
+        read(state_ + i * width, io_.h0.at(direction, row(i)), units_.begin, width);
+      else
+        clear({state_}, i * width, width);
     }
-
-    const Index column = direction * layer_.hidden;
-    clear_dead_steps(schedule_, io_.output, ranks, {column + units_.begin, column + units_.end});
-    for (Index i = 0; i < ranks.size() && io_.h_n; ++i)
-      write(io_.h_n.at(direction, row(i)), units_.begin, state_ + i * width, width);
   }
 
- private:
+  void finish() const {
+    const Index column = direction_ * layer_.hidden, width = units_.size();
+    clear_dead_steps(schedule_, io_.output, ranks_, {column + units_.begin, column + units_.end});
+    for (Index i = 0; i < ranks_.size() && io_.h_n; ++i)
+      write(io_.h_n.at(direction_, row(i)), units_.begin, state_ + i * width, width);
+  }
+
   // The input is projected some steps at a time: enough rows to repay reading the weights, and no
   // more, so that the sums are still in cache when their step comes.
   static Index chunk_rows(const Partition& partition, const Layer& layer) {
@@ -89,21 +119,14 @@ class ForwardWorker {
   }
 
   Index row(Index i) const { return schedule_.row(ranks_.begin + i); }
-  Index step_at(Index done) const { return direction_ ? steps_ - 1 - done : done; }
 
-  void initial_state(Index i, Range units, float* target) const {
-    if (io_.h0)
-      read(target, io_.h0.at(direction_, row(i)), units.begin, units.size());
-    else
-      clear({target}, 0, units.size());
-  }
-
-  // Returns how many steps are done at the end of the chunk.
-  Index project_chunk(Index done) {
+  // Multiplies the input of the next steps by W_ih.
+  void project_chunk(Index done) {
     const Lines x = layer_.x;
     Index count = 0;
     for (; done < steps_; ++done) {
-      const Index step = step_at(done), live = live_rows(schedule_, step, ranks_);
+      const Index step = direction_ ? steps_ - 1 - done : done;
+      const Index live = live_rows(schedule_, step, ranks_);
       if (count + live > chunk_rows_) break;
       for (Index i = 0; i < live; ++i, ++count) {
         const Line line = x.at(step, row(i));
@@ -112,24 +135,22 @@ class ForwardWorker {
       }
     }
     input_(pointers_, count, input_sums_);
-    return done;
+    chunk_end_ = done;
+    chunk_row_ = 0;
   }
 
-  // Multiplies all units of the live rows, of which `own` holds this member's. The two shared
-  // copies take turns, so that a member who is ahead does not overwrite what another still reads.
-  FASTGRU_INLINE void project_state(const float* own, Index live, Range gates, bool is_h0 = false) {
+  // Makes this member's units part of what the next product with W_hh reads. The two shared copies
+  // take turns, so that a member who is ahead does not overwrite what another still reads.
+  FASTGRU_INLINE void publish(const float* own, Index live) {
     const Index width = units_.size(), hidden = layer_.hidden;
     const float* whole = own;
-    if (members_ > 1 && !is_h0) {
+    if (members_ > 1) {
       float* const shared = exchange_ + (turn_ ^= 1) * slice_floats_;
       for (Index i = 0; i < live; ++i)
         write({shared + i * hidden}, units_.begin, own + i * width, width);
-      barrier_->wait(members_);
       whole = shared;
     }
-    for (Index i = 0; i < live; ++i)
-      pointers_[i] = is_h0 ? io_.h0.at(direction_, row(i)).floats() : whole + i * hidden;
-    hidden_(pointers_, live, hidden_sums_, gates);
+    for (Index i = 0; i < live; ++i) pointers_[i] = whole + i * hidden;
   }
 
   float* saved_at(Index step, Index i) const {
@@ -137,23 +158,31 @@ class ForwardWorker {
     return layer_.saved_at(direction_, 0, schedule_.start(step) + ranks_.begin + i) + units_.begin;
   }
 
-  // One step. Returns the number of live rows.
-  FASTGRU_INLINE Index advance(Index done, Index chunk_row) {
-    const Index step = step_at(done), live = live_rows(schedule_, step, ranks_);
+  // Applies the resets and the options to the state, and publishes it.
+  FASTGRU_INLINE void begin_step(Index done, Index step, Index live, bool is_h0) {
     const Index width = units_.size();
+    if (done == chunk_end_) project_chunk(done);
     if (schedule_.resets)
       for (Index i = 0; i < live; ++i)
         if (schedule_.is_reset(step, ranks_.begin + i)) clear({state_}, i * width, width);
-    if (plain_)
-      project_state(state_, live, {0, 3}, done == 0 && reads_h0_);
+    if (!plain_) apply_options(step, live);
+    if (!is_h0) return publish(read_, live);
+    for (Index i = 0; i < live; ++i) pointers_[i] = io_.h0.at(direction_, row(i)).floats();
+  }
+
+  // Multiplies by W_hh, computes the gates and the new state, and writes the output.
+  FASTGRU_INLINE void end_step(Index step, Index live) {
+    const Index width = units_.size();
+    if (gated_)
+      project_gates(live, {2, 3});
     else
-      start_variant(step, live, chunk_row);
+      hidden_(pointers_, live, hidden_sums_, {0, 3});
 
     // With all units in one thread the rows follow each other, so a vector runs on across the
     // batch and is full however small the hidden size.
     const Index runs = members_ == 1 ? 1 : live, length = members_ == 1 ? live * width : width;
     for (Index i = 0; i < runs; ++i) {
-      const Index input_at = (chunk_row + i) * width;
+      const Index input_at = (chunk_row_ + i) * width;
       if (!plain_)
         update<false, false>(input_at, i * width, length, saved_at(step, i));
       else if (layer_.saved)
@@ -162,30 +191,34 @@ class ForwardWorker {
         update<true, false>(input_at, i * width, length, nullptr);
     }
     write_output(step, live);
-    return live;
+    chunk_row_ += live;
   }
 
-  // What another step than stock's does before its gates, the hidden products included.
-  __attribute__((noinline)) void start_variant(Index step, Index live, Index chunk_row) {
+  __attribute__((noinline)) void apply_options(Index step, Index live) {
     const Index width = units_.size();
     if (layer_.scales_state())
       for (Index i = 0; i < live; ++i) scale_state(step, i);
     if (const Lines hold = layer_.hold[direction_])
       for (Index i = 0; i < live; ++i)
         read(hold_ + i * width, hold.at(step, row(i)), units_.begin, width);
-    const auto project = [&](const float* own, Range gates)
-                             __attribute__((noinline)) { project_state(own, live, gates); };
-    if (!layer_.reset_before) return project(read_, {0, 3});
+  }
 
-    project(read_, {0, 2});
-    const float *const x = input_sums_[0] + chunk_row * width, *const state = read_;
+  __attribute__((noinline)) void project_gates(Index live, Range gates) {
+    hidden_(pointers_, live, hidden_sums_, gates);
+  }
+
+  // With the reset before the product: computes r and z's sum, and publishes r times the state.
+  __attribute__((noinline)) void apply_reset_gate(Index live) {
+    const Index width = units_.size();
+    project_gates(live, {0, 2});
+    const float *const x = input_sums_[0] + chunk_row_ * width, *const state = read_;
     float *const h = hidden_sums_[0], *const gated = gated_;
     for_vectors(live * width, [&](Index i, Index count) INLINE_LAMBDA {
       const Floats r = Math::sigmoid(load(x + i, count) + load(h + i, count));
       store(h + i, r, count);  // in the place of its sum
       store(gated + i, r * load(state + i, count), count);
     });
-    project(gated_, {2, 3});
+    publish(gated_, live);
   }
 
   void scale_state(Index step, Index i) {
@@ -205,7 +238,7 @@ class ForwardWorker {
     });
   }
 
-  // Stock's step knows at compile time whether it saves; the others look at `saved`.
+  // The step without options knows at compile time whether it saves; the others look at `saved`.
   template <bool plain, bool saves>
   void update(Index input_at, Index at, Index length, float* saved) {
     const float *const x = input_sums_.data + input_at, *const h = hidden_sums_.data + at;
@@ -257,9 +290,7 @@ class ForwardWorker {
   const Schedule schedule_;
   const Forward& io_;
   const bool plain_;
-  const bool reads_h0_;  // whole and where it lies, so that a single step needs no barrier
   const Index members_;
-  Barrier* const barrier_;
   const Range units_;
   const Index slice_floats_, chunk_rows_;
   Projector input_, hidden_;
@@ -270,6 +301,7 @@ class ForwardWorker {
   const float** const pointers_;
   float* const exchange_;
   Index turn_ = 0, direction_ = 0, steps_ = 0;
+  Index chunk_end_ = 0, chunk_row_ = 0;  // the steps projected so far, and the next step's row
   Range ranks_ = {};
 };
 
@@ -277,10 +309,12 @@ inline void layer_forward(const Layer& layer, const Forward& io, int threads) {
   const Partition partition(layer, threads);
   const Index exchange =
       partition.members > 1 ? partition.groups * 2 * partition.slice_rows * layer.hidden : 0;
+  const bool has_barriers = layer.schedule.steps > 1 || !reads_h0_in_place(layer, io);
   if (layer.frozen())
-    Workers<ForwardWorker<FrozenProjector>, Forward>(partition, layer, io, exchange).run();
+    Workers<ForwardWorker<FrozenProjector>, Forward>(partition, layer, io, exchange)
+        .run(has_barriers);
   else
-    Workers<ForwardWorker<Projector>, Forward>(partition, layer, io, exchange).run();
+    Workers<ForwardWorker<Projector>, Forward>(partition, layer, io, exchange).run(has_barriers);
 }
 
 }  // namespace fastgru::FASTGRU_ISA

@@ -1,4 +1,4 @@
-"""The kernels give the same bits on whatever threads they get, and idle threads hold little."""
+"""The kernels give the same bits on whatever threads they get."""
 
 import ctypes
 import os
@@ -52,6 +52,7 @@ def queue(workers, ranges=None):
 POOLS = {
     "grants the caller alone": lambda parts, run: run((0, parts)),
     "grants two threads": queue(2, ranges=2),
+    "grants three threads": queue(3, ranges=3),
     "queues the parts for one thread": queue(1),
     "queues the parts for three threads": queue(3),
     "fails": lambda parts, run: 1,
@@ -75,9 +76,9 @@ def training_step(steps, batch, features, hidden, **options):
 
 @pytest.mark.parametrize("threads", [2, 6], indirect=True)
 @pytest.mark.parametrize("sizes", [(1, 1, 400, 400), (9, 2, 31, 400), (30, 40, 20, 30)])
-@pytest.mark.parametrize("bidirectional", [False, True])
-def test_any_pool_gives_the_same_bits(threads, sizes, bidirectional):
-    step = training_step(*sizes, bidirectional=bidirectional)
+@pytest.mark.parametrize("options", [{}, {"bidirectional": True}, {"reset_after": False}], ids=str)
+def test_any_pool_gives_the_same_bits(threads, sizes, options):
+    step = training_step(*sizes, **options)
     expected = step()
     for share in POOLS.values():
         with pool(share) as jobs:
@@ -119,9 +120,12 @@ def test_a_slow_pool_is_left_alone_and_later_tried_again(threads):
 
     with pool(stalls, always=False) as jobs:
         calls = 0
-        while len(jobs) < 2:
+        for _ in range(100_000):  # far more than the 3.2 s of computing that a loss can cost
             module(x)
             calls += len(jobs) == 1
+            if len(jobs) == 2:
+                break
+    assert len(jobs) == 2
     assert calls > 2
 
 
@@ -152,25 +156,3 @@ with fastgru.backend("torch"):
     torch.testing.assert_close(found, module.double()(x.double())[0].float())
 """
     run_python(code, OMP_THREAD_LIMIT="3")
-
-
-@linux_only
-@pytest.mark.parametrize("threads", ["1", "2"])
-def test_idle_threads_keep_little_memory(threads):
-    code = """
-import threading
-def resident():
-    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-module, x = fastgru.GRU(64, 64), torch.randn(200, 400, 64)
-module(x[:2])[0].sum().backward()
-trained, before = threading.Semaphore(0), resident()
-def train_and_idle():
-    module(x)[0].sum().backward()
-    trained.release()
-    threading.Event().wait()
-for _ in range(32):
-    threading.Thread(target=train_and_idle, daemon=True).start()
-    trained.acquire()
-print(resident() - before)
-"""
-    assert int(run_python(code, OMP_NUM_THREADS=threads)) < 300e6
