@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -75,7 +75,10 @@ def guard(tensors: Sequence[Tensor], any_size: Collection[int] = ()) -> Callable
     unique = [tensors[index] for index in first.values()]
     if len(unique) == len(tensors):
         sizes, strides = (
-            [[None] * t.dim() if i in any_size else list(of(t)) for i, t in enumerate(tensors)]
+            cast(
+                Any,
+                [[None] * t.dim() if i in any_size else [*of(t)] for i, t in enumerate(tensors)],
+            )
             for of in (Tensor.size, Tensor.stride)
         )
         return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

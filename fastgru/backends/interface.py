@@ -21,8 +21,16 @@ class Form(NamedTuple):
 PLAIN = Form()
 
 
+def size_class(size: int) -> int:
+    """The next power of two, or zero for zero."""
+    return size and 1 << (size - 1).bit_length()
+
+
 class Call(NamedTuple):
-    """All that the choice and the preparation of a kernel may depend on."""
+    """All that the choice and the preparation of a kernel may depend on.
+
+    `steps` and `packed_positions` only guide those. A `Stack` takes any number of steps.
+    """
 
     device: torch.device
     dtype: torch.dtype
@@ -41,6 +49,11 @@ class Call(NamedTuple):
     cell: bool = False  # one step, whose tensors have no axis of steps or of layers
     form: Form = PLAIN
     frozen: bool = False  # the weights are the strips of `freeze`, two a layer and direction
+
+    def rounded(self) -> "Call":
+        """The call that stands for all of about this length, which share a kernel and a plan."""
+        positions = self.packed_positions and size_class(self.packed_positions)
+        return self._replace(steps=size_class(self.steps), packed_positions=positions)
 
     @property
     def leading(self) -> tuple[int, ...]:
@@ -102,11 +115,18 @@ class Layout(NamedTuple):
     Step `t` of row `b` is position `offsets[t] + b`, and is live while `t < lengths[b]`.
     """
 
-    steps: int
-    batch: int
     offsets: Tensor | None = None  # int64 (steps,), packed input only; None means t * batch
     lengths: Tensor | None = None  # int64 (batch,), always given with offsets; None means steps
     reset: Tensor | None = None  # bool, one a position: the state is zeroed before that step
+
+    def steps(self, x: Tensor) -> int:
+        """Of the time-major or packed input `x`, or of a cell's."""
+        if self.offsets is not None:
+            return self.offsets.shape[0]
+        return x.shape[0] if x.dim() == 3 else 1
+
+
+DENSE = Layout()
 
 
 class Multipliers(NamedTuple):
@@ -117,14 +137,14 @@ class Multipliers(NamedTuple):
         new = (1 - z) * n + z * h
         h = hold * h + (1 - hold) * new
 
-    `decay` and `hold` are (layers, *call.leading, directions, hidden), where any axis may have
+    `decay` and `hold` are (layers, *x.shape[:-1], directions, hidden), where any axis may have
     size 1 instead, and may hold anything at dead positions. `decay` has one direction.
     """
 
     decay: Tensor | None = None
     hold: Tensor | None = None
     recurrent_mask: Tensor | None = None  # shaped like the state
-    dropout_masks: Tensor | None = None  # (layers - 1, *output_shape), on what a layer passes up
+    dropout_masks: Tensor | None = None  # (layers - 1, *output.shape), on what a layer passes up
 
 
 NO_MULTIPLIERS = Multipliers()
@@ -194,7 +214,7 @@ class Stack(Protocol):
 
 
 class GruBackend(Protocol):
-    def describe_saved(self, call: Call) -> tuple[int, torch.dtype]:
+    def describe_saved(self, call: Call, positions: int) -> tuple[int, torch.dtype]:
         """The length and dtype of `Stack.new_saved`, for symbolic sizes too.
 
         The GPU backends share one format, so that it does not depend on the kernel.

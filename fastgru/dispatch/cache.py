@@ -1,6 +1,6 @@
 """Keeps plans for calls like those already seen. A plan holds no tensor, so none can go stale."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastgru import _torch
 
-MOST_KEYS = 4096  # packed batches bring many shapes
+MOST_KEYS = 4096
 MOST_PLANS_A_KEY = 16  # modules of several sizes may take the same input
 
 forced_kernel: ContextVar[str | None] = ContextVar("fastgru_kernel", default=None)
@@ -24,10 +24,12 @@ def find(key: Hashable, tensors: Sequence[Tensor]) -> Any:
     return None
 
 
-def keep(key: Hashable, tensors: Sequence[Tensor], plan: object) -> None:
-    """`key` must tell how many tensors there are."""
+def keep(
+    key: Hashable, tensors: Sequence[Tensor], plan: object, any_size: Collection[int] = ()
+) -> None:
+    """`key` must tell how many tensors there are, and what matters of those in `any_size`."""
     if _torch.obstacle(tensors):
         return
     if len(_plans) >= MOST_KEYS:
         forget()
-    _plans[key] = ((_torch.guard(tensors), plan), *_plans.get(key, ()))[:MOST_PLANS_A_KEY]
+    _plans[key] = ((_torch.guard(tensors, any_size), plan), *_plans.get(key, ()))[:MOST_PLANS_A_KEY]

@@ -18,6 +18,7 @@ _routes: dict[tuple[Call, str], Route] = {}  # compiled code asks at every call
 
 def choose(call: Call, requested: str) -> Route:
     """The route under `auto`, `triton` or `cuda`: `torch` for cuDNN, or if there is no other."""
+    call = call.rounded()
     if forced := cache.forced_kernel.get():
         why = registry.problem(call, forced)
         return Route("torch", why) if why else _route(forced, "it was asked for by name")
@@ -50,8 +51,8 @@ def reload_tables() -> None:
 
 
 def _first_that_serves(call: Call, requested: str) -> Route:
-    # Packed input brings new sizes at nearly every call, so calls of about one size share a rank.
-    alike = call._replace(steps=_about(call.steps), batch=_about(call.batch), packed_positions=None)
+    # Batching by tokens brings many batch sizes, so those of about one size share a rank.
+    alike = call._replace(batch=_about(call.batch), packed_positions=None)
     problems: list[str] = []
     for kernel, reason, passed in _ranked(alike, requested):
         if kernel == CUDNN:

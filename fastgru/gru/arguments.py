@@ -38,7 +38,7 @@ class Options(NamedTuple):
 
 # Its fields as a plain tuple, which is quicker to make, and enough to find a kept plan.
 OptionValues = tuple[Any, ...]
-CELL = Options._fields.index("cell")
+BATCH_FIRST, CELL = map(Options._fields.index, ("batch_first", "cell"))
 _STOCK_CELLS = (Options(bias=False, cell=True), Options(bias=True, cell=True))
 
 

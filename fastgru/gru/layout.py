@@ -114,7 +114,7 @@ def _lengths_of(sizes: list[int]) -> list[int]:
     return lengths
 
 
-def packed_layout(batch_sizes: Tensor, steps: int, batch: int, device: torch.device) -> Layout:
+def packed_layout(batch_sizes: Tensor, batch: int, device: torch.device) -> Layout:
     if (readable := _torch.readable(batch_sizes)) is None:
         lengths = torch.searchsorted(-batch_sizes, -torch.arange(batch, device="cpu"))
         both = torch.cat([batch_sizes.cumsum(0) - batch_sizes, lengths])
@@ -122,5 +122,4 @@ def packed_layout(batch_sizes: Tensor, steps: int, batch: int, device: torch.dev
         sizes = readable.tolist()
         values = array("q", [0, *accumulate(sizes[:-1]), *_lengths_of(sizes)])
         both = torch.frombuffer(values, dtype=torch.int64)
-    offsets, lengths = send(both, device).split_with_sizes((steps, batch))
-    return Layout(steps, batch, offsets, lengths)
+    return Layout(*send(both, device).split_with_sizes((batch_sizes.shape[0], batch)))

@@ -43,7 +43,7 @@ def _for_all_layers(given: Tensor | None, x: Tensor) -> Tensor | None:
 
 
 def _zoneout(x: Tensor, call: Call, options: Options) -> Tensor:
-    shape = (call.layers, *call.leading, call.directions, call.hidden)
+    shape = (call.layers, *x.shape[:-1], call.directions, call.hidden)
     if options.training:  # several times faster than `bernoulli_` on a CPU
         return (torch.rand(shape, dtype=torch.float32, device=x.device) < options.zoneout).to(x)
     return x.new_full([1] * len(shape), options.zoneout)
@@ -51,7 +51,7 @@ def _zoneout(x: Tensor, call: Call, options: Options) -> Tensor:
 
 def _dropout_mask(x: Tensor, call: Call, probability: float, layout: Layout) -> Tensor:
     """What `F.dropout` would multiply a layer's output by."""
-    shape = call.output_shape
+    shape = (*x.shape[:-1], call.directions * call.hidden)
     padded = layout.offsets is None and layout.lengths is not None
     if not (padded and x.is_cpu) or is_compiling() or _torch.obstacle((layout.lengths,)):
         return F.dropout(
@@ -62,7 +62,7 @@ def _dropout_mask(x: Tensor, call: Call, probability: float, layout: Layout) -> 
     lengths, order = (
         tensor.numpy() for tensor in cast(Tensor, layout.lengths).sort(descending=True)
     )
-    live = np.arange(layout.steps)[:, None] < lengths
+    live = np.arange(shape[0])[:, None] < lengths
     positions = np.empty(live.shape, np.int64)
     positions[:, order] = live.cumsum().reshape(live.shape) - 1  # dead steps are zero already
     if not (count := int(lengths.sum())):

@@ -98,8 +98,8 @@ class Operands(NamedTuple):
             ),
         )
 
-    def controls(self, call: Call) -> tuple[Layout, Multipliers]:
-        layout = Layout(call.steps, call.batch, self.offsets, self.lengths, self.reset)
+    def controls(self) -> tuple[Layout, Multipliers]:
+        layout = Layout(self.offsets, self.lengths, self.reset)
         return layout, Multipliers(self.decay, self.hold, self.recurrent_mask, self.dropout_masks)
 
 
@@ -116,7 +116,7 @@ def _stack_for(call: Call, requested: str) -> Stack:
     route = dispatch.choose_kernel(call, requested)
     if route.kind is not Kind.KERNEL:
         raise RuntimeError(f"no kernel serves this compiled or transformed call: {route.reason}")
-    return _prepared(call, route.backend, route.kernel)
+    return _prepared(call.rounded(), route.backend, route.kernel)
 
 
 def forward(operands: Operands, settings: Settings, zeroed: bool) -> tuple[Tensor, Tensor, Tensor]:
@@ -125,7 +125,7 @@ def forward(operands: Operands, settings: Settings, zeroed: bool) -> tuple[Tenso
     stack, saved = _stack_for(call, settings.requested), None
     if settings.training:
         saved = stack.new_saved(x).zero_() if zeroed and call.ragged else stack.new_saved(x)
-    output, h_n = stack.forward(x, operands.h0, operands.weights, *operands.controls(call), saved)
+    output, h_n = stack.forward(x, operands.h0, operands.weights, *operands.controls(), saved)
     return (
         output,
         x.new_empty(0) if h_n is None else h_n,
@@ -152,7 +152,7 @@ def backward(
     x, call = operands.x, operands.call(settings)
     grad_output, grad_h_n = grads[0], None if call.cell else grads[1]
     found = _stack_for(call, settings.requested).backward(
-        x, operands.weights, *operands.controls(call), saved, grad_output, grad_h_n, needs
+        x, operands.weights, *operands.controls(), saved, grad_output, grad_h_n, needs
     )
     results = [getattr(found, name) for name in DIFFERENTIABLE if getattr(needs, name)]
     shaped = zip((*results, *found.weights), gradient_shapes(operands, needs), strict=True)
@@ -172,7 +172,5 @@ def by_reference(settings: Settings, *tensors: Any) -> tuple[Tensor, Tensor]:
     operands = Operands.from_flat(tensors)
     x, call = operands.x, operands.call(settings)
     with torch.autocast(x.device.type, enabled=False):
-        output, h_n = reference.stack(
-            call, x, operands.h0, operands.weights, *operands.controls(call)
-        )
+        output, h_n = reference.stack(call, x, operands.h0, operands.weights, *operands.controls())
     return output, output.flatten()[:0] if h_n is None else h_n

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgru import backends
+from fastgru.backends import cpu
+from fastgru.backends.gpu import stack as gpu_stack
 from fastgru.backends.interface import Call, Layout, Multipliers, Needs
 from fastgru.backends.torch import reference
 from fastgru.gru import operands as flat
@@ -55,7 +56,7 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     saved = x.new_empty(0)
     if settings.training:
         on_cpu = x.device.type == "cpu" and settings.requested in ("auto", "cpu")
-        size, dtype = backends.load("cpu" if on_cpu else "triton").describe_saved(call)
+        size, dtype = (cpu if on_cpu else gpu_stack).describe_saved(call, call.positions)
         saved = x.new_empty(size, dtype=dtype)
     return x.new_empty(call.output_shape), x.new_empty(0 if call.cell else call.state_shape), saved
 

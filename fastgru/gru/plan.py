@@ -1,6 +1,6 @@
 """Describes a call once, checks it once and chooses once; calls like it reuse the plan."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fastgru import _torch, backends, dispatch
-from fastgru.backends.interface import PLAIN, Call, Form, Kind, Layout, Route
+from fastgru.backends.interface import PLAIN, Call, Form, Kind, Route, size_class
 from fastgru.dispatch import cache, request
 from fastgru.gru import arguments, autograd
-from fastgru.gru.arguments import CELL, Autocast, Options, OptionValues, PerStep
+from fastgru.gru.arguments import BATCH_FIRST, CELL, Autocast, Options, OptionValues, PerStep
 from fastgru.gru.layout import Lengths, Ragged, check_lengths, check_packed
 
 
@@ -19,7 +19,6 @@ class Plan(NamedTuple):
     call: Call
     route: Route
     options: Options
-    layout: Layout  # without its tensors
     stack: Any  # the backend's, on a kernel's route
     saving: autograd.Saving | None  # on a kernel's route, if a backward pass may follow
     differentiable: bool
@@ -51,12 +50,32 @@ def plan_of(
     if (modes := _torch.modes(x, options[CELL])) is None:
         return _new_plan(x, hx, weights, Options(*options), ragged, per_step, tensors), lengths
     backend, kernel = request.name, cache.forced_kernel.get()
-    key = (options, x.shape, len(tensors), hx is None, ragged, given, modes, backend, kernel)
+    sizes = _sizes_of(x, options, ragged)
+    key = (options, sizes, len(tensors), hx is None, given, modes, backend, kernel)
     if (plan := cache.find(key, tensors)) is None:
         plan = _new_plan(x, hx, weights, Options(*options), ragged, per_step, tensors)
-        if plan.route.lasting:
-            cache.keep(key, tensors, plan)
+        # An option that is a tensor, as an annealed dropout may be, can change under the same key.
+        if plan.route.lasting and not any(isinstance(value, Tensor) for value in options):
+            by_step = (0, *range(1 + len(weights) + (hx is not None), len(tensors)))
+            cache.keep(key, tensors, plan, any_size=by_step)
+    elif per_step is not None:
+        arguments.check_per_step(per_step, x, plan.call.hidden, plan.options.bidirectional)
     return plan, lengths
+
+
+def _sizes_of(x: Tensor, options: OptionValues, ragged: Ragged | None) -> Hashable:
+    """The input's shape with its length rounded, so that new lengths find an earlier plan."""
+    shape: Any = x.shape
+    if options[CELL] or len(shape) < 2:
+        return shape
+    if ragged is not None:
+        steps, batch, packed, packable = ragged
+        return size_class(steps), batch, packed and size_class(shape[0]), packable, shape[-1]
+    if len(shape) != 3:
+        return size_class(shape[0]), shape[1]
+    if options[BATCH_FIRST]:
+        return shape[0], size_class(shape[1]), shape[2]
+    return size_class(shape[0]), shape[1], shape[2]
 
 
 def _check_ragged(
@@ -157,8 +176,9 @@ def _new_plan(
         call=call,
         route=route,
         options=options,
-        layout=Layout(steps, batch),
-        stack=backends.load(route.backend).prepare(call, route.kernel) if on_kernel else None,
+        stack=backends.load(route.backend).prepare(call.rounded(), route.kernel)
+        if on_kernel
+        else None,
         saving=autograd.what_to_save(call, x, hx, weights, per_step)
         if on_kernel and differentiable
         else None,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fastgru.backends.interface import NO_MULTIPLIERS, Kind, Layout
+from fastgru.backends.interface import DENSE, NO_MULTIPLIERS, Kind, Layout
 from fastgru.backends.torch import frozen, onnx, reference, stock
 from fastgru.gru import autograd, operators, transforms
 from fastgru.gru.arguments import OptionValues, PerStep
@@ -37,7 +37,7 @@ def run(
     """The output and h_n, which is None for a cell."""
     plan, lengths = plan_of(input, hx, weights, options, lengths, per_step)
     if plan.ready:  # a streaming step is so short that passing through the rest would show
-        return plan.stack.forward(input, hx, weights, plan.layout, NO_MULTIPLIERS, None)
+        return plan.stack.forward(input, hx, weights, DENSE, NO_MULTIPLIERS, None)
     return run_plan(plan, input, hx, weights, lengths, per_step)
 
 
@@ -81,7 +81,7 @@ def _on_stack(
     lengths: Tensor | None,
     per_step: PerStep | None,
 ) -> tuple[Tensor, Any]:
-    call, layout, multipliers = plan.call, plan.layout, NO_MULTIPLIERS
+    call, layout, multipliers = plan.call, DENSE, NO_MULTIPLIERS
     if plan.turned:
         x = x.transpose(0, 1)
     if plan.autocast is not None:
@@ -90,9 +90,9 @@ def _on_stack(
         x, h0 = _cast(call.dtype, x, h0)
         weights = weights if call.frozen else _cast(call.dtype, *weights)
     if sizes is not None:
-        layout = packed_layout(sizes, call.steps, call.batch, call.device)
+        layout = packed_layout(sizes, call.batch, call.device)
     elif lengths is not None:
-        layout = Layout(call.steps, call.batch, lengths=send(lengths, call.device))
+        layout = Layout(lengths=send(lengths, call.device))
     if per_step is not None or plan.draws:
         reset, decay, hold = (_time_major(plan, tensor) for tensor in per_step or PerStep())
         if reset is not None:

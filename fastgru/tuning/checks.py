@@ -55,9 +55,9 @@ def _layouts(dense: Call) -> dict[Call, Layout]:
     reset = (live.cumsum(0) + rows) % 5 == 0 if dense.directions == 1 else None
     packed = padded._replace(packed_positions=int(sizes.sum()))
     return {
-        dense: Layout(steps, batch),
-        padded: Layout(steps, batch, None, steps - rows * 11 % (steps + 1), reset),
-        packed: Layout(steps, batch, sizes.cumsum(0) - sizes, lengths),
+        dense: Layout(),
+        padded: Layout(None, steps - rows * 11 % (steps + 1), reset),
+        packed: Layout(sizes.cumsum(0) - sizes, lengths),
     }
 
 

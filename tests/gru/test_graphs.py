@@ -114,7 +114,7 @@ def test_opcheck(dtype, lengths):
     weights = list(nn.GRU(3, 5, bidirectional=True, dtype=dtype).parameters())
     x = torch.randn(4, 3, 3, dtype=dtype, requires_grad=True)
     h0 = torch.randn(2, 3, 5, dtype=dtype, requires_grad=True)
-    operands = Operands.of(x, h0, weights, Layout(4, 3, lengths=lengths), Multipliers())
+    operands = Operands.of(x, h0, weights, Layout(lengths=lengths), Multipliers())
     settings = Settings(1, 2, reset_after=True, relu=False, requested="cpu", training=True)
     torch.library.opcheck(torch.ops.fastgru.scan, (*operands, *settings))
     operands = Operands.from_flat([t if t is None else t.detach() for t in operands.flat()])

@@ -1,5 +1,6 @@
 """What a call keeps for later: plans that never go stale, and no more memory than stock."""
 
+import copy
 import gc
 import weakref
 from unittest import mock
@@ -7,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils.rnn import pack_padded_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -15,7 +16,7 @@ import fastgru
 from fastgru import dispatch
 from fastgru.dispatch import cache
 from fastgru.gru import layout, run
-from tests.oracle import assert_close, pair
+from tests.oracle import assert_close, double, gradients, pair
 
 X = torch.linspace(-2, 2, 24).view(4, 2, 3)
 
@@ -28,12 +29,58 @@ def test_calls_that_are_alike_are_routed_once():
     assert choose.call_count == 2
 
 
+@pytest.mark.parametrize("form", ["dense", "batch_first", "lengths", "packed", "hold"])
+def test_new_lengths_take_the_plan_of_earlier_ones(form, device):
+    ours, stock = pair(3, 5, 2, batch_first=form == "batch_first", device=device)
+
+    def run(module, x, lengths):
+        if form == "packed":
+            output, h_n = module(pack_padded_sequence(x, lengths))
+            results = output.data, h_n
+        elif form == "lengths" and module is stock:
+            output, h_n = module(pack_padded_sequence(x, lengths))
+            results = pad_packed_sequence(output)[0], h_n
+        else:
+            given = {"lengths": lengths, "hold": x.new_zeros(x.shape[:2])}
+            keywords = {form: given[form]} if form in given and module is ours else {}
+            results = module(x.transpose(0, 1) if module.batch_first else x, **keywords)
+        return [*results, *gradients(results, list(module.parameters()))]
+
+    with mock.patch.object(dispatch, "choose", wraps=dispatch.choose) as choose:
+        for lengths in ([3, 2], [4, 3]):
+            x = torch.randn(lengths[0], 2, 3, device=device)
+            assert_close(run(ours, x, lengths), run(stock, double(x), lengths))
+    assert choose.call_count == 1
+
+
+def test_a_kept_plan_still_checks_what_has_a_value_for_each_step():
+    gru = fastgru.GRU(3, 5)
+    gru(X, hold=torch.zeros(4, 2))
+    with pytest.raises(ValueError, match="hold must be shaped like the input"):
+        gru(X[:3], hold=torch.zeros(4, 2))
+    gru(X[:1])
+    with pytest.raises(RuntimeError, match="larger than 0"):
+        gru(X[:0])
+
+
+@pytest.mark.parametrize("name", ["dropout", "zoneout", "recurrent_dropout"])
+def test_a_probability_that_is_a_tensor_may_be_annealed_in_place(name):
+    annealed, probability = fastgru.GRU(3, 5, 2), torch.tensor(0.0)
+    fixed = copy.deepcopy(annealed)
+    setattr(annealed, name, probability)
+    before = annealed(X)
+    probability.fill_(1)
+    setattr(fixed, name, 1.0)
+    assert torch.equal(annealed(X)[0], fixed(X)[0])
+    assert not torch.equal(before[0], fixed(X)[0])
+
+
 def test_the_plans_are_bounded(monkeypatch):
     monkeypatch.setattr(cache, "MOST_KEYS", 4)
     monkeypatch.setattr(cache, "MOST_PLANS_A_KEY", 2)
-    for steps in range(1, 12):
+    for batch in range(1, 12):
         for hidden in range(1, 5):
-            fastgru.GRU(1, hidden)(torch.ones(steps, 1, 1))
+            fastgru.GRU(1, hidden)(torch.ones(1, batch, 1))
             assert sum(map(len, cache._plans.values())) <= 8
 
 

@@ -25,8 +25,8 @@ except ImportError as error:
     problem = f"the C++ extension is not available: {_cause}"
 
 
-def describe_saved(call: Call) -> tuple[int, torch.dtype]:
-    return saved_floats(call), torch.float32
+def describe_saved(call: Call, positions: int) -> tuple[int, torch.dtype]:
+    return saved_floats(call, positions), torch.float32
 
 
 def prepare(call: Call, kernel: str) -> NativeStack:

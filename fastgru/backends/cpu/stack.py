@@ -25,9 +25,9 @@ class Settings(NamedTuple):
     bfloat16_dots: bool = False  # where the processor has them
 
 
-def saved_floats(call: Call) -> int:
+def saved_floats(call: Call, positions: int) -> int:
     """Each layer's planes, as `Saved` in csrc/cpu/kernels.h lists them, and what it passes up."""
-    plane = call.positions * call.directions * call.hidden
+    plane = positions * call.directions * call.hidden
     planes = 6 if call.form.decay or call.form.recurrent_mask else 5
     passed = plane if call.dtype is torch.float32 else (plane + 1) // 2
     return call.layers * planes * plane + (call.layers - 1) * passed
@@ -47,8 +47,7 @@ class NativeStack:
             kernel == BFLOAT16_DOTS,
         )
         self._settings = tuple(settings)  # C++ reads a plain tuple several times faster
-        self._output_shape, self._state_shape = call.output_shape, call.state_shape
-        self._saved_floats = saved_floats(call)
+        self._step_shape, self._state_shape = call.output_shape[1:], call.state_shape
         gates, count = 3 * call.hidden, 4 if call.bias else 2
         self._weight_shapes: list[tuple[int, ...]] = [
             shape
@@ -57,9 +56,10 @@ class NativeStack:
         ]
 
     def new_saved(self, x: Tensor) -> Tensor:
-        if self._saved_floats >= _RECYCLED_FLOATS:
-            return self._extension.recycled([self._saved_floats])
-        return x.new_empty(self._saved_floats, dtype=torch.float32)
+        floats = saved_floats(self._call, x.numel() // self._call.input_size)
+        if floats >= _RECYCLED_FLOATS:
+            return self._extension.recycled([floats])
+        return x.new_empty(floats, dtype=torch.float32)
 
     def forward(
         self,
@@ -70,7 +70,7 @@ class NativeStack:
         multipliers: Multipliers,
         saved: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        output = x.new_empty(*self._output_shape)
+        output = x.new_empty(x.shape[0], *self._step_shape)
         h_n = None if self._call.cell else x.new_empty(*self._state_shape)
         self._extension.stack_forward(
             self._settings,
@@ -112,8 +112,8 @@ class NativeStack:
             new(*x.shape) if needs.x else None,
             new(*self._state_shape) if needs.h0 else None,
             of_weights,
-            self._zeros_for(multipliers.decay, saved) if needs.decay else None,
-            self._zeros_for(multipliers.hold, saved) if needs.hold else None,
+            self._zeros_for(multipliers.decay, x) if needs.decay else None,
+            self._zeros_for(multipliers.hold, x) if needs.hold else None,
         )
         self._extension.stack_backward(
             self._settings,
@@ -131,7 +131,7 @@ class NativeStack:
         )
         return found
 
-    def _zeros_for(self, factor: Any, saved: Tensor) -> Tensor:
+    def _zeros_for(self, factor: Any, x: Tensor) -> Tensor:
         """The kernel sums a factor's gradient over the layers and units that share it."""
-        call = self._call
-        return saved.new_zeros(len(factor), *call.leading, call.directions, factor.shape[-1])
+        shape = (len(factor), *x.shape[:-1], self._call.directions, factor.shape[-1])
+        return x.new_zeros(shape, dtype=torch.float32)

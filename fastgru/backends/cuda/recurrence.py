@@ -1,11 +1,10 @@
 """The recurrence as one launch of a CUDA kernel, and which calls each can serve."""
 
-import math
 from array import array
 
 from fastgru.backends.cuda import arguments, driver, variants
 from fastgru.backends.gpu.layer import Layer
-from fastgru.backends.gpu.program import NULL, WIDEST_LOAD, Program
+from fastgru.backends.gpu.program import NULL, Late, Program
 from fastgru.backends.interface import Call
 
 
@@ -40,21 +39,22 @@ class Recurrence:
     ) -> None:
         call, fields = self._call, struct.fields
         kernel, grid = driver.load(geometry.variant, call.device), geometry.grid
-        # The kernels rely on each tensor starting as aligned as its rows.
-        program.alignment = math.gcd(call.hidden * call.dtype.itemsize, WIDEST_LOAD)
         program.context = kernel.context
+        program.binaries.add(repr(geometry.variant))
+        program.blocks_wait |= geometry.variant.cooperative or geometry.variant.blocks > 1
         exchange = program.piece(geometry.exchange_bytes, 0xFF) if geometry.exchange_bytes else NULL
         given = vars(layer) | geometry._asdict() | {"saved": layer.gates, "exchange": exchange}
         template, enqueue = array("Q", bytes(8 * len(fields))), kernel.enqueue
-        pointers = []
+        pointers, steps, steps_field = [], program.late(layer.steps), struct.index["steps"]
         for index, (name, kind) in enumerate(fields.items()):
             if kind[-1] != "*":
-                template[index] = given[name]
+                template[index] = 0 if index == steps_field else given[name]
             elif given[name]:
                 pointers.append((index, given[name]))
 
-        def launch(_: object, addresses: list[int], stream: int, __: bool) -> None:
+        def launch(_: object, addresses: list[int], stream: int, late: Late) -> None:
             words = template[:]
+            words[steps_field] = late[steps]
             for index, pointer in pointers:
                 words[index] = addresses[pointer]
             enqueue(grid, words, stream)

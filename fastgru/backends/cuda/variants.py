@@ -194,11 +194,10 @@ def _persistent(variant: Variant, call: Call, card: Card) -> Geometry:
     tasks = math.ceil(batch_tiles / task_tiles) * call.directions
     groups, blocks = min(groups, tasks), math.ceil(call.hidden / units)
 
-    # As in persistent.cuh. A short sequence never reaches the ring's last slots.
+    # As in persistent.cuh.
     record_words = 64 * (1 if variant.source.endswith("forward") else 3) + 8 * variant.scaled
     records = groups * task_tiles * blocks * units // _TILE_UNITS
-    slots = min(RING_SLOTS, call.steps * math.ceil(tasks / groups))
-    exchange_bytes = 4 * slots * records * record_words
+    exchange_bytes = 4 * RING_SLOTS * records * record_words
     return Geometry(variant, (blocks, groups), exchange_bytes, task_tiles * _TILE_ROWS)
 
 

@@ -84,7 +84,8 @@ def input_gradient(program: Program, call: Call, layer: Layer) -> None:
 def weight_gradients(program: Program, call: Call, layer: Layer) -> None:
     hidden, groups, count = call.hidden, layer.groups or 1, 4 if call.bias else 2
     # Packed input is as one step of many rows.
-    axes = (call.positions // call.leading[-1], groups, call.leading[-1] // groups)
+    dense = call.packed_positions is None
+    axes = (layer.steps, groups, call.batch // groups) if dense else (1, 1, layer.positions)
 
     def of_direction(
         grads: Tensor, x: Tensor, saved: Tensor, live: Any, into: list[Tensor]
@@ -110,8 +111,8 @@ def weight_gradients(program: Program, call: Call, layer: Layer) -> None:
             into[3].copy_(sums[hidden:])
 
     def multiply(grads: Tensor, x: Tensor, saved: Tensor, lengths: Any, *results: Tensor) -> None:
-        padded = lengths is not None and call.packed_positions is None
-        live = live_steps(lengths, call.steps).view(*axes, 1) if padded else None
+        padded = lengths is not None and dense
+        live = live_steps(lengths, len(x)).view(*x.shape[:-1], 1) if padded else None
         for group in range(groups):
             own: Any = [
                 t if t is None else t[:, group].flatten(0, 1) for t in (grads, x, saved, live)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from fastgru.backends.gpu.program import NULL, Pointer, Program
+from fastgru.backends.gpu.sizes import Size
 from fastgru.backends.interface import Form
 
 
@@ -45,10 +46,10 @@ def saved_slots(form: Form) -> int:
 class Layer:
     """Kernels take these by name. Each tensor is contiguous, and an absent one counts as zeros."""
 
-    steps: int
+    steps: Size
     batch: int
     directions: int
-    positions: int
+    positions: Size
     input_size: int
     slots: int  # `saved_slots`, or `PROJECTED_SLOTS` if no backward pass follows
     offsets: Pointer

@@ -1,8 +1,7 @@
 """All layers of a GRU as one program for each pass."""
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch import dtype as DType
@@ -18,23 +17,36 @@ from fastgru.backends.gpu.layer import (
     saved_slots,
 )
 from fastgru.backends.gpu.program import NULL, Pointer, Program
+from fastgru.backends.gpu.sizes import POSITIONS, STEPS
 from fastgru.backends.interface import NO_MULTIPLIERS, Call, Gradients, Layout, Multipliers, Needs
 
-Shapes = Sequence[Any]  # of each of the `Multipliers` or None, and empty if there are none
+
+class Varies(NamedTuple):
+    """The axes along which one of the `Multipliers` has more than one value."""
+
+    layer: bool = True
+    position: bool = True
+    direction: bool = True
+    unit: bool = True
 
 
-def describe_saved(call: Call) -> tuple[int, DType]:
+Axes = tuple[Varies | None, ...]  # for each of the `Multipliers`, and empty if there are none
+
+
+def describe_saved(call: Call, positions: int) -> tuple[int, DType]:
     """Each layer's gates, then the input of each layer but the first."""
     slots = (saved_slots(call.form) + 1) * call.layers - 1
-    return call.positions * call.directions * call.hidden * slots, call.dtype
+    return positions * call.directions * call.hidden * slots, call.dtype
 
 
 class Stack:
     def __init__(
         self, recurrence: Callable[[Call, str], Recurrence], call: Call, kernel: str
     ) -> None:
-        self._call, self._saved_size = call, describe_saved(call)[0]
-        self._output_size = call.positions * call.directions * call.hidden  # of one layer
+        self._call, self._saved_a_position = call, describe_saved(call, 1)[0]
+        dense = call.packed_positions is None and not call.cell
+        self._leading = (STEPS, call.batch) if dense else (POSITIONS,)
+        self._output_size = POSITIONS * (call.directions * call.hidden)  # of one layer
         self._state_size = call.directions * call.batch * call.hidden
         self._products = cublas if registry.triton_problem(call.device) else backends.load("triton")
         self._recurrences = [recurrence(call, kernel)]
@@ -44,7 +56,7 @@ class Stack:
         self._programs: dict[Any, Program] = {}
 
     def new_saved(self, x: Tensor) -> Tensor:
-        return x.new_empty(self._saved_size)
+        return x.new_empty(x.numel() // self._call.input_size * self._saved_a_position)
 
     def forward(
         self,
@@ -55,11 +67,11 @@ class Stack:
         multipliers: Multipliers,
         saved: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
-        factors, shapes = ((), ()) if multipliers is NO_MULTIPLIERS else self._factors(multipliers)
-        if (program := self._programs.get(key := (saved is not None, shapes))) is None:
+        factors, axes = ((), ()) if multipliers is NO_MULTIPLIERS else self._factors(multipliers, x)
+        if (program := self._programs.get(key := (saved is not None, axes))) is None:
             program = self._programs[key] = self._record_forward(*key)
-        _, _, offsets, lengths, reset = layout
-        return program.run(h0, x, saved, offsets, lengths, reset, *weights, *factors)
+        steps, positions = layout.steps(x), x.numel() // self._call.input_size
+        return program.run(h0, x, saved, *layout, *weights, *factors, sizes=(steps, positions))
 
     def backward(
         self,
@@ -72,31 +84,42 @@ class Stack:
         grad_h_n: Tensor | None,
         needs: Needs,
     ) -> Gradients:
-        factors, shapes = ((), ()) if multipliers is NO_MULTIPLIERS else self._factors(multipliers)
-        if (program := self._programs.get(key := (needs, shapes))) is None:
+        factors, axes = ((), ()) if multipliers is NO_MULTIPLIERS else self._factors(multipliers, x)
+        if (program := self._programs.get(key := (needs, axes))) is None:
             program = self._programs[key] = self._record_backward(*key)
-        _, _, offsets, lengths, reset = layout
+        sizes = layout.steps(x), x.numel() // self._call.input_size
         of_x, of_h0, of_decay, of_hold, *of_weights = program.run(
-            grad_output, grad_h_n, x, saved, offsets, lengths, reset, *weights, *factors
+            grad_output, grad_h_n, x, saved, *layout, *weights, *factors, sizes=sizes
         )
         return Gradients(of_x, of_h0, of_weights, of_decay, of_hold)
 
-    def _factors(self, multipliers: Multipliers) -> tuple[Sequence[Tensor | None], Shapes]:
-        """Positions have one stride in the kernels, so steps and rows come together."""
-        decay, hold = (
-            factor
-            if factor is None or math.prod(factor.shape[1:-2]) in (1, self._call.positions)
-            else factor.expand(-1, *self._call.leading, -1, -1)
-            for factor in (multipliers.decay, multipliers.hold)
-        )
-        factors = multipliers._replace(decay=decay, hold=hold)
-        return factors, tuple([None if factor is None else factor.shape for factor in factors])
+    def _factors(self, multipliers: Multipliers, x: Tensor) -> tuple[Multipliers, Axes]:
+        decay, of_decay = self._by_position(multipliers.decay, x)
+        hold, of_hold = self._by_position(multipliers.hold, x)
+        of_masks = [None if mask is None else Varies() for mask in multipliers[2:]]
+        return Multipliers(decay, hold, *multipliers[2:]), (of_decay, of_hold, *of_masks)
 
-    def _record_forward(self, saves: bool, shapes: Shapes) -> Program:
-        call, program = self._call, Program(self._call.device, self._call.dtype)
+    def _by_position(self, factor: Tensor | None, x: Tensor) -> tuple[Tensor | None, Varies | None]:
+        """Positions have one stride in the kernels, so steps and rows vary together."""
+        if factor is None:
+            return None, None
+        layers, *leading, directions, units = factor.shape
+        if layers > 1:  # in full, so that each layer's part starts aligned
+            call = self._call
+            return factor.expand(-1, *x.shape[:-1], call.directions, call.hidden), Varies()
+        varies = Varies(False, max(leading) > 1, directions > 1, units > 1)
+        return factor.expand(-1, *x.shape[:-1], -1, -1) if varies.position else factor, varies
+
+    def _new_program(self) -> Program:
+        # The kernels rely on each tensor starting as aligned as a row of the state.
+        call = self._call
+        return Program(call.device, call.dtype, call.hidden * call.dtype.itemsize)
+
+    def _record_forward(self, saves: bool, axes: Axes) -> Program:
+        call, program = self._call, self._new_program()
         (h0,) = program.given(1)
-        layers, masks = self._layers(program, saves, shapes)
-        output = program.new(call.output_shape)
+        layers, masks = self._layers(program, saves, axes)
+        output = program.new((*self._leading, call.directions * call.hidden))
         h_n = (
             program.scratch("h_n", self._state_size) if call.cell else program.new(call.state_shape)
         )
@@ -118,13 +141,13 @@ class Stack:
             recurrence.forward(program, layer)
         return program.returns(output, NULL if call.cell else h_n)
 
-    def _record_backward(self, needs: Needs, shapes: Shapes) -> Program:
-        call, program = self._call, Program(self._call.device, self._call.dtype)
+    def _record_backward(self, needs: Needs, axes: Axes) -> Program:
+        call, program = self._call, self._new_program()
         grad, grad_h_n = program.given(2)
-        layers, masks = self._layers(program, True, shapes)
-        grad_x = program.new((*call.leading, call.input_size)) if needs.x else NULL
+        layers, masks = self._layers(program, True, axes)
+        grad_x = program.new((*self._leading, call.input_size)) if needs.x else NULL
         grad_h0 = program.new(call.state_shape) if needs.h0 else NULL
-        full = (call.layers, *call.leading, call.directions, call.hidden)
+        full = (call.layers, *self._leading, call.directions, call.hidden)
         grad_decay, grad_hold = (
             program.new(full) if on else NULL for on in (needs.decay, needs.hold)
         )
@@ -152,34 +175,30 @@ class Stack:
         of_weights = [pointer for layer in layers for pointer in layer.grad_weights]
         return program.returns(grad_x, grad_h0, grad_decay, grad_hold, *of_weights)
 
-    def _layers(self, program: Program, saves: bool, shapes: Shapes) -> tuple[list[Layer], Pointer]:
+    def _layers(self, program: Program, saves: bool, axes: Axes) -> tuple[list[Layer], Pointer]:
         """Take the arguments that both passes have. Also return the dropout masks."""
         call, layers = self._call, []
         x, saved, offsets, lengths, reset = program.given(5)
         weights = [
             program.given((4 if call.bias else 2) * call.directions) for _ in range(call.layers)
         ]
-        given = zip(Multipliers._fields, program.given(len(shapes)), shapes, strict=False)
-        factors = {name: (pointer, shape) for name, pointer, shape in given if shape is not None}
-        recurrent_mask, masks = (
-            factors.pop(name, (NULL,))[0] for name in ("recurrent_mask", "dropout_masks")
-        )
+        pointers = [
+            p if varies else NULL for p, varies in zip(program.given(len(axes)), axes, strict=True)
+        ]
+        decay, hold, recurrent_mask, masks = pointers or [NULL] * len(Multipliers._fields)
         saved, slots = (saved, saved_slots(call.form)) if saves else (NULL, PROJECTED_SLOTS)
         for index, own in enumerate(weights):
             fields = by_name(own, call.directions)
-            for name, (pointer, (count, *leading, directions, units)) in factors.items():
-                size = math.prod(leading) * directions * units
-                fields[name] = program.at(pointer, index * size * (count > 1))
-                fields[f"{name}_position"] = directions * units * (math.prod(leading) > 1)
-                fields[f"{name}_direction"] = units * (directions > 1)
-                fields[f"{name}_unit"] = int(units > 1)
+            for name, pointer, varies in zip(("decay", "hold"), (decay, hold), axes, strict=False):
+                if varies:
+                    fields |= self._factor_fields(program, name, pointer, varies, index)
             if index:
                 x = program.at(saved, (call.layers * slots + index - 1) * self._output_size)
             layer = Layer(
-                steps=call.steps,
+                steps=STEPS,
                 batch=call.batch,
                 directions=call.directions,
-                positions=call.positions,
+                positions=POSITIONS,
                 input_size=call.directions * call.hidden if index else call.input_size,
                 slots=slots,
                 offsets=offsets,
@@ -192,6 +211,19 @@ class Stack:
             )
             layers.append(layer)
         return layers, masks
+
+    def _factor_fields(
+        self, program: Program, name: str, pointer: Pointer, varies: Varies, layer: int
+    ) -> dict[str, int]:
+        """Where `decay` or `hold` lies for that layer, and its strides."""
+        units = self._call.hidden if varies.unit else 1
+        position = units * self._call.directions if varies.direction else units
+        return {
+            name: program.at(pointer, layer * self._output_size) if varies.layer else pointer,
+            f"{name}_position": position * varies.position,
+            f"{name}_direction": units * varies.direction,
+            f"{name}_unit": int(varies.unit),
+        }
 
     def _drop(self, program: Program, tensor: Pointer, masks: Pointer, index: int) -> None:
         """Apply dropout in place to the input of that layer, or to its gradient."""

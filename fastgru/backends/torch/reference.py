@@ -80,8 +80,8 @@ def stack(
     if call.cell:
         state = x.new_zeros(call.state_shape) if h0 is None else h0
         return _stepper(x.unsqueeze(0), weights, call.form, None, roundings[0])(0, state), None
-    packed = layout.offsets is not None
-    live = None if layout.lengths is None else live_steps(layout.lengths, layout.steps)
+    packed, leading = layout.offsets is not None, x.shape[:-1]
+    live = None if layout.lengths is None else live_steps(layout.lengths, layout.steps(x))
 
     def by_step(tensor: Tensor) -> Tensor:
         """As (steps, batch, ...), with zeros where dead: a product would let NaN through."""
@@ -93,7 +93,7 @@ def stack(
     def steps_of(factor: Tensor | None, layer: int, direction: int) -> Sequence[Tensor] | None:
         if factor is None:
             return None
-        own = factor.expand(call.layers, *call.leading, call.directions, -1)[layer]
+        own = factor.expand(call.layers, *leading, call.directions, -1)[layer]
         return by_step(own.select(-2, direction)).unbind(0)
 
     reset = None if layout.reset is None else layout.reset.unsqueeze(-1)

@@ -1,14 +1,12 @@
 """Compile a kernel once and launch it without Triton's per-call dispatch.
 
 That dispatch costs several times the launch itself, and recompiles whenever an integer becomes 1
-or a multiple of 16. Here only the constants, the dtype and one alignment flag pick a binary.
+or a multiple of 16. Here only the constants, the dtype and the program's alignment pick a binary.
 """
 
 import inspect
 import threading
-from collections.abc import Mapping
-from itertools import compress
-from math import gcd
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -19,7 +17,8 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from fastgru.backends.gpu.program import NULL, WIDEST_LOAD, Program
+from fastgru.backends.gpu.program import Late, Pointer, Program
+from fastgru.backends.gpu.sizes import Size
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -28,7 +27,7 @@ Floats: Any = tl.pointer_type(tl.float32)
 Integers: Any = tl.pointer_type(tl.int64)
 Flags: Any = tl.pointer_type(tl.int1)
 
-Grid = tuple[int, int, int]
+Grid = tuple[int | Size, int | Size, int | Size]
 
 _ELEMENTS = {"fp32": torch.float32, "int64": torch.int64, "int1": torch.bool}
 _POINTER_TYPES = {
@@ -65,38 +64,39 @@ class Kernel:
             for kind in (parameter.annotation for parameter in self.parameters.values())
             if kind is tl.tensor or isinstance(kind, tl.pointer_type)
         ]
-        self._floating = [each.is_floating_point for each in self.dtypes]
         self._variables = [name for name in self.parameters if name not in self.constants]
-        self._launchers: dict[int | None, dict[bool, tuple[Any, tuple[Any, ...]]]] = {}
+        self._recipe = (function.fn.__name__, dtype, self.constants, self.options)
+        self._launchers: dict[tuple[int | None, int], tuple[Any, tuple[Any, ...]]] = {}
 
     def add(
-        self, program: Program, grid: Grid, arguments: Mapping[str, Any], turns: int = 0
+        self, program: Program, grid: Grid, arguments: Mapping[str, Any], turns: Size | None = None
     ) -> None:
         """Add a launch, or one for each of `turns`: the last two scalars are then t and t + 1."""
         values = itemgetter(*self._variables)(arguments)
         pointers, scalars = values[: len(self.dtypes)], values[len(self.dtypes) :]
-        scalars = scalars[:-2] if turns else scalars
+        own = program.late((grid, scalars[:-2] if turns else scalars, turns or 0))
+        program.binaries.add(repr((*self._recipe, program.alignment)))
         if INTERPRETED:
-            return self._add_interpreted(program, grid, pointers, scalars, turns)
-        (x, y, z), constants = grid, tuple(self.constants.values())
-        tail, pick = (*scalars, *constants), itemgetter(*pointers)
-        pick_floating = itemgetter(NULL, *compress(pointers, self._floating))
-        launchers = self._launchers.setdefault(program.card, {})
+            return self._add_interpreted(program, pointers, own)
+        if (key := (program.card, program.alignment)) not in self._launchers:
+            with torch.cuda.device(program.card):
+                self._launchers[key] = self._load(program.alignment)
+        run, head = self._launchers[key]
+        pick, constants = itemgetter(*pointers), tuple(self.constants.values())
 
-        def launch(_: object, addresses: list[int], stream: int, aligned: bool) -> None:
-            aligned = aligned or gcd(*pick_floating(addresses)) % WIDEST_LOAD == 0
-            run, head = launchers.get(aligned) or launchers.setdefault(aligned, self._load(aligned))
+        def launch(_: object, addresses: list[int], stream: int, late: Late) -> None:
+            grid, scalars, turns = late[own]
             if not turns:
-                run(x, y, z, stream, *head, *pick(addresses), *tail)
+                run(*grid, stream, *head, *pick(addresses), *scalars, *constants)
                 return
-            same = (x, y, z, stream, *head, *pick(addresses), *scalars)
+            same = (*grid, stream, *head, *pick(addresses), *scalars)
             for turn in range(turns):
                 run(*same, turn, turn + 1, *constants)
 
         return program.steps.append(launch)
 
-    def compile(self, target: GPUTarget, aligned: bool) -> CompiledKernel:
-        """Build for floating-point pointers that are all `aligned` to 16 bytes, or not."""
+    def compile(self, target: GPUTarget, alignment: int) -> CompiledKernel:
+        """Build for floating-point pointers that are all multiples of `alignment`."""
         signature = {}
         for index, (name, parameter) in enumerate(self.parameters.items()):
             if index < len(self.dtypes):
@@ -106,31 +106,32 @@ class Kernel:
             else:
                 signature[name] = _SCALAR_TYPES[parameter.annotation.name]
         hints = {
-            (index,): [["tt.divisibility", 16]]
-            for index, floating in enumerate(self._floating)
-            if aligned and floating
+            (index,): [["tt.divisibility", alignment]]
+            for index, dtype in enumerate(self.dtypes)
+            if dtype.is_floating_point and alignment > dtype.itemsize
         }
         source = ASTSource(self.function, signature, self.constants, hints)
         return triton.compile(source, target=target, options=self.options)
 
-    def _load(self, aligned: bool) -> tuple[Any, tuple[Any, ...]]:
-        binary = self.compile(triton.runtime.driver.active.get_current_target(), aligned)
+    def _load(self, alignment: int) -> tuple[Any, tuple[Any, ...]]:
+        binary = self.compile(triton.runtime.driver.active.get_current_target(), alignment)
         binary[1, 1, 1]  # loads it on this card, before another thread can find it half loaded
         _loaded.append(binary)
         return binary.run.__call__, (binary.function, binary.packed_metadata, *_NO_HOOKS)
 
-    def _add_interpreted(
-        self, program: Program, grid: Grid, pointers: Any, scalars: Any, turns: int
-    ) -> None:
-        def interpret(*views: Any) -> None:
-            tensors = [
+    def _add_interpreted(self, program: Program, pointers: Sequence[Pointer], own: int) -> None:
+        typed = zip(pointers, self.dtypes, strict=True)
+        views = program.views([(pointer, (1,), dtype) for pointer, dtype in typed])
+
+        def interpret(tensors: list[Any], _: object, __: int, late: Late) -> None:
+            given = [
                 torch.empty(0, dtype=dtype, device=program.device) if view is None else view
-                for view, dtype in zip(views, self.dtypes, strict=True)
+                for view, dtype in zip(views(tensors, late), self.dtypes, strict=True)
             ]
+            grid, scalars, turns = late[own]
             with _interpreter_lock, np.errstate(all="ignore"):
                 for turn in range(turns or 1):
                     last = (turn, turn + 1) if turns else ()
-                    self.function[grid](*tensors, *scalars, *last, **self.constants)
+                    self.function[grid](*given, *scalars, *last, **self.constants)
 
-        typed = zip(pointers, self.dtypes, strict=True)
-        program.apply(interpret, *[(pointer, (1,), dtype) for pointer, dtype in typed])
+        program.steps.append(interpret)

@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fastgru.backends.gpu.program import NULL, Program
+from fastgru.backends.gpu.sizes import ceil_div
 from fastgru.backends.loss_interface import Targets, new_layer_gradients
 from fastgru.backends.torch import loss as stock_loss
 from fastgru.backends.triton import loss_kernels
 from fastgru.backends.triton.launch import INTERPRETED, Kernel
-from fastgru.backends.triton.tiles import ceil_div, padded
+from fastgru.backends.triton.tiles import padded
 
 _WIDEST_BLOCK = 4096
 _SMALLEST_TILE = 512  # logits a program, and a warp; narrow rows share one
@@ -37,7 +38,7 @@ class Loss:
             chosen = flat[stock_loss.live_rows(Targets(flat, lengths, *self.options))]
             if (bad := chosen[(chosen < 0) | (chosen >= logits.shape[-1])]).numel():
                 raise IndexError(f"Target {int(bad[0])} is out of bounds")
-        if (program := self._programs.get(key := logits.stride())) is None:
+        if (program := self._programs.get(key := (logits.stride(), _alignment(logits)))) is None:
             program = self._programs[key] = self._record_forward(logits)
         return program.run(logits, classes, lengths)
 
@@ -50,9 +51,14 @@ class Loss:
     ) -> tuple[Tensor, Tensor]:
         """`rest` is the classes, the statistics and the loss's gradient. Also return the rows of
         `hidden` with zeros where masked."""
-        key = (logits.stride(), in_place, 0 if hidden is None else hidden.shape[-1])
+        key = (
+            logits.stride(),
+            _alignment(logits),
+            in_place,
+            0 if hidden is None else hidden.shape[-1],
+        )
         if (program := self._programs.get(key)) is None:
-            program = self._programs[key] = self._record_backward(logits, *key[1:])
+            program = self._programs[key] = self._record_backward(logits, *key[2:])
         return program.run(logits, *rest, hidden)
 
     def _record_forward(self, logits: Tensor) -> Program:
@@ -82,7 +88,7 @@ class Loss:
         return program.returns(named["out"], named["live"])
 
     def _begin(self, name: str, logits: Tensor) -> tuple[Program, Kernel, dict[str, Any]]:
-        program, (*leading, classes) = Program(*self._kind), logits.shape
+        program, (*leading, classes) = Program(*self._kind, _alignment(logits)), logits.shape
         steps, ignore_index, smoothing, _ = self.options
         row_stride, class_stride = logits.stride() if logits.dim() == 2 else (classes, 1)
         # Whole vectors can be loaded only if every row starts and ends on one.
@@ -100,6 +106,11 @@ class Loss:
             "ignore_index": ignore_index,
         }
         return program, kernel, named
+
+
+def _alignment(logits: Tensor) -> int:
+    """Logits are too large to copy for the sake of their address."""
+    return math.gcd(logits.data_ptr(), 16)
 
 
 class KeptLogits:

@@ -2,6 +2,8 @@
 
 They are Triton's because `torch.mm` has no per-call TF32 switch, and because one launch then
 covers both directions, the biases and the padding. Large weight gradients are cuBLAS's.
+
+The call's rounded length picks the blocks, and the layer's true length sizes the launch.
 """
 
 import functools
@@ -12,10 +14,11 @@ import torch
 from fastgru.backends.gpu import cublas
 from fastgru.backends.gpu.layer import WEIGHTS, Layer, by_name
 from fastgru.backends.gpu.program import NULL, Program
+from fastgru.backends.gpu.sizes import Count, ceil_div
 from fastgru.backends.interface import Call, on_tensor_cores
 from fastgru.backends.triton import product_kernels, tiles
 from fastgru.backends.triton.launch import Kernel
-from fastgru.backends.triton.tiles import ceil_div, padded
+from fastgru.backends.triton.tiles import padded
 
 SHORTEST_SPAN = 1024  # positions; a shorter sum does not repay a second launch
 _SPAN_BLOCK = 256
@@ -30,34 +33,36 @@ class Blocks(NamedTuple):
     depth: int
     tf32: bool
 
-    def needed(self, rows: int, columns: int) -> int:
+    def needed(self, rows: Count, columns: int) -> Count:
         return ceil_div(rows, self.rows) * ceil_div(columns, self.columns)
 
 
 def project(program: Program, call: Call, layer: Layer) -> None:
     """Fill the first three slots of `gates`."""
-    positions, features, hidden = layer.positions, layer.input_size, call.hidden
+    positions, features, hidden = call.positions, layer.input_size, call.hidden
     blocks = _blocks(call, positions, 3 * hidden, features)
     if _widens(call.device, blocks, features, hidden, positions // 128 * (3 * hidden // 256)):
         blocks = blocks._replace(rows=128, columns=256)
     kernel = _kernel("project", call.dtype, blocks, features, hidden, SLOTS=layer.slots)
-    kernel.add(program, (blocks.needed(positions, 3 * hidden), call.directions, 1), vars(layer))
+    kernel.add(
+        program, (blocks.needed(layer.positions, 3 * hidden), call.directions, 1), vars(layer)
+    )
 
 
 def input_gradient(program: Program, call: Call, layer: Layer) -> None:
-    positions, features, hidden = layer.positions, layer.input_size, call.hidden
+    positions, features, hidden = call.positions, layer.input_size, call.hidden
     blocks = _blocks(call, positions, features, 3 * hidden)
     if _widens(call.device, blocks, features, hidden, positions // 256 * (features // 128)):
         blocks = blocks._replace(rows=256, columns=128)
     kernel = _kernel(
         "input_gradient", call.dtype, blocks, features, hidden, DIRECTIONS=call.directions
     )
-    kernel.add(program, (blocks.needed(positions, features), 1, 1), vars(layer))
+    kernel.add(program, (blocks.needed(layer.positions, features), 1, 1), vars(layer))
 
 
 def weight_gradients(program: Program, call: Call, layer: Layer) -> None:
     """Long sums are split into spans of positions, without atomics."""
-    positions, features, hidden = layer.positions, layer.input_size, call.hidden
+    positions, features, hidden = call.positions, layer.input_size, call.hidden
     dtype, directions, groups = call.dtype, call.directions, layer.groups
     large = positions * 3 * hidden * (features + hidden) >= CUBLAS_WORK[dtype.itemsize]
     if large and not groups and on_tensor_cores(dtype, call.tf32) and cublas.serves(call.device):
@@ -84,22 +89,22 @@ def weight_gradients(program: Program, call: Call, layer: Layer) -> None:
     if groups:
         for first in range(0, groups, _MOST_GROUPS):
             grid = (column_tiles, row_tiles, min(groups - first, _MOST_GROUPS) * directions)
-            kernel.add(
-                program, grid, arguments | {"span": positions // groups, "first_group": first}
-            )
+            arguments.update(span=layer.positions // groups, first_group=first)
+            kernel.add(program, grid, arguments)
         return
 
     programs = (of_input + of_hidden) * row_tiles * directions
     room = 2 * tiles.card_of(call.device).processors // programs
-    span = ceil_div(positions, max(1, min(most_spans, room)) * blocks.depth) * blocks.depth
-    spans, size = ceil_div(positions, span), 3 * hidden * (features + hidden + 2)
+    most_spans = max(1, min(most_spans, room))
+    span = ceil_div(layer.positions, most_spans * blocks.depth) * blocks.depth
+    spans, size = ceil_div(layer.positions, span), 3 * hidden * (features + hidden + 2)
     arguments.update(span=span, spans=spans)
-    if spans > 1:
+    if most_spans > 1:
         arguments["partials"] = program.scratch(
             "partials", spans * directions * size, torch.float32
         )
     kernel.add(program, (column_tiles, row_tiles, spans * directions), arguments)
-    if spans > 1:
+    if most_spans > 1:
         grid = (ceil_div(size, _SPAN_BLOCK), directions, 1)
         _span_adder(dtype, features, hidden).add(program, grid, arguments)
 

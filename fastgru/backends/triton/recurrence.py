@@ -9,10 +9,11 @@ from torch import Tensor
 
 from fastgru.backends.gpu.layer import Layer
 from fastgru.backends.gpu.program import NULL, Program
+from fastgru.backends.gpu.sizes import STEPS, Size
 from fastgru.backends.interface import Call, Form
 from fastgru.backends.triton import stepped, tiles
 from fastgru.backends.triton.barrier import COUNTER_STRIDE
-from fastgru.backends.triton.launch import INTERPRETED, Grid, Kernel
+from fastgru.backends.triton.launch import INTERPRETED, Kernel
 
 _LARGEST_HIDDEN = 16384  # offsets into w_hh are 32-bit
 _MOST_POSITIONS = 2**31 - 2**20  # so are positions, with room for rounding up; their offsets are 64
@@ -32,7 +33,7 @@ def problem(call: Call, kernel: str) -> str | None:
     return None
 
 
-def programs_can_meet(grid: Grid) -> bool:
+def programs_can_meet(grid: tuple[int, int, int]) -> bool:
     """The interpreter runs programs one after another, so there it takes a launch a turn."""
     return not INTERPRETED or grid[1] == 1
 
@@ -42,21 +43,22 @@ class Recurrence:
 
     def __init__(self, call: Call, kernel: str) -> None:
         self._call, self._whole = call, kernel == "grid"
-        self._turns = call.steps * _turns_a_step(call.form)
+        self._turns = STEPS * _turns_a_step(call.form)
         self._state_size = call.directions * call.batch * call.hidden
 
     def forward(self, program: Program, layer: Layer) -> None:
         form = self._call.form
-        turns = self._turns + (form.decay or form.recurrent_mask)
+        turns = self._turns + int(form.decay or form.recurrent_mask)
         parts = 2 if form.reset_after else 3
-        exchange = program.scratch("exchange", parts * self._state_size) if turns > 1 else NULL
+        exchange = program.scratch("exchange", parts * self._state_size)
         self._add(program, layer, True, turns, {"exchange": exchange})
 
     def backward(self, program: Program, layer: Layer) -> None:
-        self._add(program, layer, False, self._turns + bool(layer.grad_h0 or layer.grad_decay), {})
+        turns = self._turns + (1 if layer.grad_h0 or layer.grad_decay else 0)
+        self._add(program, layer, False, turns, {})
 
     def _add(
-        self, program: Program, layer: Layer, forward: bool, turns: int, own: dict[str, Any]
+        self, program: Program, layer: Layer, forward: bool, turns: Size, own: dict[str, Any]
     ) -> None:
         call = self._call
         tiling, grid = _tiling(call, forward)
@@ -74,9 +76,10 @@ class Recurrence:
         if whole:
             count = grid[0] * call.directions * COUNTER_STRIDE.value
             own["counters"] = program.piece(count * torch.int64.itemsize, fill=0)
-        elif turns > 1:
+        else:
             own["carry"] = program.scratch("carry", self._state_size, torch.float32)
-        kernel.add(program, grid, vars(layer) | own, 0 if whole else turns)
+        program.blocks_wait |= whole and grid[1] > 1
+        kernel.add(program, grid, vars(layer) | own, None if whole else turns)
 
 
 def _turns_a_step(form: Form) -> int:
@@ -87,7 +90,7 @@ def _transpose(out: Tensor, gates: Tensor) -> None:
     out.copy_(gates.mT)
 
 
-def _tiling(call: Call, forward: bool) -> tuple[tiles.Tiling, Grid]:
+def _tiling(call: Call, forward: bool) -> tuple[tiles.Tiling, tuple[int, int, int]]:
     card, sizes = tiles.card_of(call.device), (call.batch, call.hidden, call.directions)
     tiling = tiles.stepped_tiling(card, call.dtype, call.tf32, *sizes, forward)
     return tiling, tiling.grid(*sizes)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fastgru.backends.gpu.sizes import ceil_div
 from fastgru.backends.interface import on_tensor_cores
 
 STAGES = 3  # of a pipelined product's operands in shared memory
@@ -42,10 +43,6 @@ def card_of(device: torch.device) -> Card:
         return INTERPRETER
     properties: Any = torch.cuda.get_device_properties(device)
     return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 def padded(size: int) -> int:

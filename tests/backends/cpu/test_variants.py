@@ -43,7 +43,7 @@ def draw(form, regime, narrow, ragged):
     )
     x, h0 = torch.randn(steps, batch, features), torch.randn(call.state_shape)
     operands = [x, h0, *factors, *(weight.detach() for weight in stock.parameters())]
-    return call, operands, Layout(steps, batch, None, lengths, reset), masks
+    return call, operands, Layout(None, lengths, reset), masks
 
 
 def exact(call, operands, layout, masks, grads):

@@ -100,7 +100,7 @@ def compare_with_reference(call, groups, tolerance=1e-5):
     )
     lengths = torch.arange(call.batch, device=DEVICE) % call.steps + 1
     x[~reference.live_steps(lengths, call.steps)] = torch.nan
-    common = (Layout(call.steps, call.batch, lengths=lengths), NO_MULTIPLIERS)
+    common = (Layout(lengths=lengths), NO_MULTIPLIERS)
     stack = backends.load("triton").prepare(call, "stepped")
     saved = stack.new_saved(x).fill_(torch.nan)
     stack.forward(x, None, weights, *common, saved)

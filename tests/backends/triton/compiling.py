@@ -75,7 +75,7 @@ def run_layer(
     x = torch.empty(steps, batch, hidden, dtype=dtype, device=META)
     weights = [*[x.new_empty(3 * hidden, hidden)] * 2, *[x.new_empty(3 * hidden)] * 2] * directions
     lengths = x.new_empty(batch, dtype=torch.int64) if ragged else None
-    common = (weights, Layout(steps, batch, None, lengths), NO_MULTIPLIERS)
+    common = (weights, Layout(lengths=lengths), NO_MULTIPLIERS)
     with mock.patch.object(registry, "triton_problem", lambda _: None):
         stack = backend.prepare(call, kernel)
     saved = stack.new_saved(x) if training else None
@@ -160,10 +160,10 @@ def describe(kernel, binary):
 def compile_for(arch, run, report):
     card, seen = CARDS[arch], set()
 
-    def compile_launch(kernel, *_):
+    def compile_launch(kernel, program, *_):
         if kernel not in seen:
             seen.add(kernel)
-            binary = kernel.compile(GPUTarget("cuda", arch, 32), aligned=True)
+            binary = kernel.compile(GPUTarget("cuda", arch, 32), program.alignment)
             record = {"dtype": str(kernel.dtypes[0]), **describe(kernel, binary)}
             report(record)
             assert record["shared"] <= card.shared_bytes, record

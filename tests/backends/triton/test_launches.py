@@ -8,8 +8,11 @@ from unittest import mock
 import pytest
 import torch
 
+from fastgru.backends.gpu.sizes import evaluator
 from fastgru.backends.triton import launch, loss, recurrence, tiles
 from tests.backends.triton.compiling import CARDS, run_layer, run_loss
+
+STEPS = 10
 
 
 @pytest.fixture
@@ -17,8 +20,8 @@ def launches(monkeypatch):
     """A (kernel, grid) for each launch on meta tensors. Nothing runs."""
     made = []
 
-    def record(kernel, program, grid, arguments, turns=0):
-        made.extend([(kernel, grid)] * (turns or 1))
+    def record(kernel, program, grid, arguments, turns=None):
+        made.extend([(kernel, grid)] * evaluator((turns or 1,))(STEPS, 0)[0])
 
     monkeypatch.setattr(launch.Kernel, "add", record)
     monkeypatch.setattr(tiles, "card_of", lambda _: CARDS[90])
@@ -28,9 +31,9 @@ def launches(monkeypatch):
 
 @pytest.mark.parametrize(("kernel", "inference", "training"), [("grid", 2, 5), ("stepped", 11, 24)])
 def test_launches_for_both_directions_of_ten_steps(launches, kernel, inference, training):
-    run_layer(kernel, "float16", 64, 32, 2, training=False, steps=10)
+    run_layer(kernel, "float16", 64, 32, 2, training=False, steps=STEPS)
     assert len(launches) == inference
-    run_layer(kernel, "float16", 64, 32, 2, steps=10)
+    run_layer(kernel, "float16", 64, 32, 2, steps=STEPS)
     assert len(launches) == inference + training
 
 
@@ -70,6 +73,6 @@ def test_a_binary_outlives_its_kernel(monkeypatch):
     monkeypatch.setattr(launch, "triton", mock.Mock())
     monkeypatch.setattr(launch, "_loaded", [])
     monkeypatch.setattr(launch.Kernel, "compile", compile_binary)
-    loss._kernel.__wrapped__("row_losses", torch.float32, 16, 1, True, False)._load(aligned=True)
+    loss._kernel.__wrapped__("row_losses", torch.float32, 16, 1, True, False)._load(16)
     gc.collect()
     assert made[0]() is not None

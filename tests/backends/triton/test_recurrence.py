@@ -35,7 +35,7 @@ def scan(kernel, stock, tf32=False, lengths=None):
     case, weights = stock.case, [weight.detach() for weight in stock.module.parameters()]
     x, sizes = stock.x.detach(), (*stock.x.shape, case.hidden, case.directions)
     call = Call(DEVICE, x.dtype, *sizes, lengths is not None, True, tf32, bias=case.bias)
-    common = (weights, Layout(case.steps, case.batch, None, lengths), NO_MULTIPLIERS)
+    common = (weights, Layout(lengths=lengths), NO_MULTIPLIERS)
     stack = backend.prepare(call, kernel)
     saved = stack.new_saved(x)
     results = stack.forward(x, stock.h0.detach(), *common, saved)
