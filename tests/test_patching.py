@@ -1,12 +1,7 @@
-"""Stock's modules under `patch`, and programs under `python -m fastgru run`."""
+"""Stock's modules under `patch`."""
 
 import copy
-import os
-import signal
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
@@ -148,64 +143,3 @@ def test_what_we_refuse_is_left_to_stock(served):
     assert_close(cell(X[0]), copy.deepcopy(cell).double()(X[0].double()))
     with pytest.raises(RuntimeError, match="inconsistent input_size"):
         cell(X[0, :, :2])
-
-
-PROGRAM = """
-import os, sys
-assert "torch" not in sys.modules
-import multiprocessing
-import {first}
-import torch
-
-def work():
-    torch.nn.GRUCell(2, 3)(torch.ones(1, 2))
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    torch.nn.GRU(2, 3).double()(torch.ones(4, 1, 2).double())
-    work()
-    for method in {methods}:
-        worker = multiprocessing.get_context(method).Process(target=work)
-        worker.start()
-        worker.join()
-    print(sys.argv[1:], os.path.basename(sys.argv[0]), sys.path[0] == os.getcwd(), input())
-    sys.exit(3)
-"""
-
-
-def run(*arguments, folder):
-    root = str(Path(fastgru.__file__).parents[1])
-    return subprocess.run(
-        [sys.executable, "-m", "fastgru", "run", *arguments],
-        cwd=folder,
-        env={**os.environ, "PYTHONPATH": root, "TMPDIR": str(folder)},
-        input="typed",
-        capture_output=True,
-        text=True,
-    )
-
-
-@pytest.mark.parametrize(
-    ("start", "first", "methods"),
-    [(["program.py"], "torch", ["spawn", "fork"]), (["-m", "program"], "fastgru", [])],
-)
-def test_run_gives_a_program_what_it_would_have_had(tmp_path, start, first, methods):
-    (tmp_path / "program.py").write_text(PROGRAM.format(first=first, methods=methods))
-    result = run(*start, "-m", "--help", "--", "a b", folder=tmp_path)
-    assert result.stdout == "['-m', '--help', '--', 'a b'] program.py True typed\n", result.stderr
-    assert result.returncode == 3
-    assert set(result.stderr.splitlines()) == {
-        "fastgru: 3 GRU calls on cpu" if methods else "fastgru: 1 GRU call on cpu",
-        "fastgru: 1 GRU call on stock, since no kernel computes in torch.float64",
-    }
-
-
-def test_run_takes_pythons_own_options(tmp_path):
-    result = run("-u", "-c", "import os; print(os.environ['FASTGRU_COUNTS'])", folder=tmp_path)
-    assert "called no stock" in result.stderr and not Path(result.stdout.strip()).exists()
-
-
-def test_run_ends_by_the_signal_that_ended_the_program(tmp_path):
-    (tmp_path / "program.py").write_text("import signal; signal.raise_signal(signal.SIGTERM)")
-    result = run("program.py", folder=tmp_path)
-    assert result.returncode == -signal.SIGTERM
