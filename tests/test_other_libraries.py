@@ -69,33 +69,56 @@ def test_augru_of_deepctr(manual, import_alone):
     assert_same_with_gradients(found, expected, [*leaves, *loop.parameters()])
 
 
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
-@pytest.mark.parametrize("reset_after", [False, True])
-def test_keras(manual, monkeypatch, tmp_path, reset_after, activation):
+@pytest.fixture
+def keras(monkeypatch, tmp_path):
     monkeypatch.setenv("KERAS_BACKEND", "torch")
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
-    keras = pytest.importorskip("keras")
-    layer = keras.layers.GRU(5, activation, reset_after=reset_after, return_sequences=True)
+    return pytest.importorskip("keras")
+
+
+@pytest.mark.parametrize("reset_after", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"activation": "relu"}, {"use_bias": False}, {"dropout": 0.5, "recurrent_dropout": 0.5}],
+)
+def test_keras(manual, keras, reset_after, options):
+    layer = keras.layers.GRU(5, reset_after=reset_after, return_sequences=True, **options)
     x = torch.randn(2, 6, 3, requires_grad=True)
     layer.build(x.shape)
     layer.set_weights([torch.randn(weight.shape).numpy() / 2 for weight in layer.get_weights()])
     assert_same_with_gradients(manual.from_keras(layer)(x)[0], layer(x), [x])
 
 
-@pytest.mark.parametrize("activation", ["tanh", "relu"])
+def test_what_keras_has_and_we_lack_is_refused(manual, keras):
+    layers = {
+        "go_backwards": keras.layers.GRU(5, go_backwards=True),
+        "stateful": keras.layers.GRU(5, stateful=True),
+        "hard_sigmoid": keras.layers.GRU(5, recurrent_activation="hard_sigmoid"),
+        "elu": keras.layers.GRU(5, "elu"),
+        "Bidirectional": keras.layers.Bidirectional(keras.layers.GRU(5)),
+    }
+    for reason, layer in layers.items():
+        layer.build((2, 6, 3))
+        with pytest.raises(ValueError, match=reason):
+            manual.from_keras(layer)
+
+
 @pytest.mark.parametrize("linear_before_reset", [0, 1])
-def test_onnx_runtime(manual, linear_before_reset, activation):
+@pytest.mark.parametrize(
+    ("directions", "names", "attributes"),
+    [
+        (1, "xwr", {}),
+        (1, "xwrb", {"activations": ["Sigmoid", "Relu"]}),
+        (2, "xwrb", {"direction": "bidirectional", "activations": ["Sigmoid", "Tanh"] * 2}),
+        (2, "xwr", {"direction": "bidirectional", "activations": ["Sigmoid", "Relu"] * 2}),
+    ],
+)
+def test_onnx_runtime(manual, linear_before_reset, directions, names, attributes):
     runtime, helper = pytest.importorskip("onnxruntime"), pytest.importorskip("onnx").helper
-    shapes = {"x": (6, 4, 3), "w": (2, 15, 3), "r": (2, 15, 5), "b": (2, 30)}
-    feed = {name: torch.randn(shape).numpy() / 2 for name, shape in shapes.items()}
+    shapes = {"x": (6, 4, 3), "w": (directions, 15, 3), "r": (directions, 15, 5)}
+    feed = {name: torch.randn(shapes.get(name, (directions, 30))).numpy() / 2 for name in names}
     node = helper.make_node(
-        "GRU",
-        list(feed),
-        ["y"],
-        hidden_size=5,
-        direction="bidirectional",
-        linear_before_reset=linear_before_reset,
-        activations=["Sigmoid", activation.title()] * 2,
+        "GRU", [*feed], ["y"], hidden_size=5, linear_before_reset=linear_before_reset, **attributes
     )
     *inputs, output = (helper.make_tensor_value_info(name, 1, None) for name in (*feed, "y"))
     graph, opsets = (
@@ -104,8 +127,18 @@ def test_onnx_runtime(manual, linear_before_reset, activation):
     )
     model = helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
     (expected,) = map(torch.from_numpy, runtime.InferenceSession(model).run(None, feed))
-    module = manual.from_onnx(feed["w"], feed["r"], feed["b"], linear_before_reset, activation)
-    assert_close(module(torch.from_numpy(feed["x"]))[0], expected.transpose(1, 2).flatten(2))
+    x = torch.from_numpy(feed.pop("x"))
+    assert_close(manual.from_onnx(node, **feed)(x)[0], expected.transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("direction", "reverse"), ("clip", 1.0), ("layout", 1), ("activations", ["Tanh", "Tanh"])],
+)
+def test_what_onnx_has_and_we_lack_is_refused(manual, name, value):
+    node = pytest.importorskip("onnx").helper.make_node("GRU", [*"xwr"], ["y"], **{name: value})
+    with pytest.raises(ValueError, match=name):
+        manual.from_onnx(node, torch.ones(1, 15, 3), torch.ones(1, 15, 5))
 
 
 X = torch.linspace(-2, 2, 24).view(4, 2, 3)
