@@ -284,6 +284,35 @@ def test_lengths_export_as_the_onnx_operator_for_any_size(tmp_path, dynamo, opti
     )
 
 
+class Unrolled(nn.Module):
+    """No ONNX operator serves its second GRU."""
+
+    def __init__(self, keyword=None, **options):
+        super().__init__()
+        self.keyword, self.before = keyword, fastgru.GRU(3, 3, batch_first=True, activation="relu")
+        self.gru = fastgru.GRU(3, 5, batch_first=True, **options)
+
+    def forward(self, x):
+        keywords = {self.keyword: x[..., 0] > 0} if self.keyword else {}
+        return self.gru(self.before(x)[0], **keywords)
+
+
+@pytest.mark.parametrize("options", [{"zoneout": 0.2}, {"keyword": "reset"}, {"keyword": "hold"}])
+def test_the_legacy_onnx_exporter_unrolls_only_a_fixed_length(tmp_path, options):
+    runtime = pytest.importorskip("onnxruntime")
+    model, path, x = Unrolled(**options).eval(), tmp_path / "model.onnx", torch.randn(5, 4, 3)
+
+    def export(axes):
+        settings = {"input_names": ["x"], "dynamic_axes": {"x": axes}, "dynamo": False}
+        torch.onnx.export(model, (x[:2],), path, **settings)
+
+    with pytest.raises(RuntimeError, match="fixed number of steps"):
+        export({1: "steps"})
+    export({0: "batch"})
+    outputs = runtime.InferenceSession(path).run(None, {"x": x.numpy()})
+    assert_close(map(torch.from_numpy, outputs), model(x))
+
+
 def test_an_export_on_another_thread_leaves_a_call_alone(monkeypatch):
     gru, x = fastgru.GRU(3, 5), torch.randn(4, 2, 3)
     expected = gru(x, lengths=[4, 2])

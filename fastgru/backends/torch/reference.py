@@ -5,13 +5,15 @@ It serves every form of the step, empty rows, function transforms and derivative
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fastgru import _torch
 from fastgru.backends.interface import Call, Form, Layout, Multipliers
+from fastgru.backends.torch.torchscript_onnx import FixedLength
 
 
 def unchanged(rows: Tensor) -> Tensor:
@@ -80,6 +82,8 @@ def stack(
     if call.cell:
         state = x.new_zeros(call.state_shape) if h0 is None else h0
         return _stepper(x.unsqueeze(0), weights, call.form, None, roundings[0])(0, state), None
+    if torch.jit.is_tracing() and _torch.exports_to_onnx():
+        x = FixedLength.apply(x)
     packed, leading = layout.offsets is not None, x.shape[:-1]
     live = None if layout.lengths is None else live_steps(layout.lengths, layout.steps(x))
 
@@ -129,7 +133,7 @@ def stack(
 
 
 def gradients(
-    function: Callable[..., Sequence[Any]],
+    function: Callable[..., Sequence[Tensor | None]],
     inputs: Sequence[Tensor | None],
     grad_outputs: Sequence[Tensor | None],
     awaited: Sequence[bool] | None = None,
@@ -145,7 +149,8 @@ def gradients(
         outputs = function(*aliases)
     candidates = aliases if awaited is None else itertools.compress(aliases, awaited)
     wanted = [alias for alias in candidates if alias is not None and alias.requires_grad]
-    used = [(o, grad) for o, grad in zip(outputs, grad_outputs, strict=True) if grad is not None]
+    pairs = zip(outputs, grad_outputs, strict=True)
+    used = [(output, grad) for output, grad in pairs if output is not None and grad is not None]
     if not used or not wanted:
         return [None] * len(inputs)
     found = torch.autograd.grad(
