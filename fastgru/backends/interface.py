@@ -23,7 +23,7 @@ PLAIN = Form()
 
 def size_class(size: int) -> int:
     """The next power of two, or zero for zero."""
-    return size and 1 << (size - 1).bit_length()
+    return size and 1 << (int(size) - 1).bit_length()  # under `jit.trace` a size is a tensor
 
 
 class Call(NamedTuple):
