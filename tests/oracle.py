@@ -294,11 +294,23 @@ def check_gru(case, backend):
         assert relative_error(mine, truth) <= 2 * relative_error(stock, truth)
 
 
-def stock_loss(logits, target, lengths=None, *, ignore_index=-100, reduction="mean", **options):
+def stock_loss(
+    logits,
+    target,
+    lengths=None,
+    *,
+    class_weight=None,
+    ignore_index=-100,
+    reduction="mean",
+    **options,
+):
+    weight = None if class_weight is None else class_weight.to(logits)
     live = target != ignore_index
     if lengths is not None:
         live &= torch.arange(target.shape[1]) < torch.as_tensor(lengths).unsqueeze(1)
-    each = F.cross_entropy(logits[live], target[live], reduction="none", **options)
+    each = F.cross_entropy(logits[live], target[live], weight, reduction="none", **options)
     if reduction == "none":
         return logits.new_zeros(target.shape).masked_scatter(live, each)
-    return each.sum() / (max(len(each), 1) if reduction == "mean" else 1)
+    if reduction == "sum" or not len(each):
+        return each.sum()
+    return each.sum() / (len(each) if weight is None else weight[target[live]].sum())

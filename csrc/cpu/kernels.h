@@ -169,11 +169,17 @@ struct Backward {
 
 enum Statistic { kLoss, kMaximum, kLogSum, kStatistics };
 
+struct ClassWeights {
+  const float* each = nullptr;  // null if every class weighs 1
+  float mean = 1;
+};
+
 struct Loss {
   Matrix logits;
   const Index* classes;  // of each row; negative where it is masked
   float smoothing;
   float* statistics;  // (kStatistics, rows)
+  ClassWeights class_weights = {};
 };
 
 // The loss of `hidden @ weight.T + bias`. Only the live rows are listed.
@@ -182,6 +188,7 @@ struct LinearLoss {
   Line bias;
   const Index* classes;
   float smoothing;
+  ClassWeights class_weights;
   const float* scales;  // of each row's loss, in the gradients
   float* losses;        // to fill, like the dense float32 gradients that are present
   Matrix grad_hidden, grad_weight;

@@ -27,7 +27,8 @@ void sweep(const LinearLoss& layer, Range all, Index size, float* memory, int th
     const Range rows = {first, min(all.end, first + size)};
     const Matrix hidden = rows_of(layer.hidden, rows), logits = dense(memory, rows.size(), classes);
     multiply({hidden, layer.weight.transposed(), logits, layer.bias});
-    const Loss loss = {logits, layer.classes + first, layer.smoothing, statistics};
+    const Loss loss = {logits, layer.classes + first, layer.smoothing, statistics,
+                       layer.class_weights};
     loss_forward(loss, threads);
     __builtin_memcpy(layer.losses + first, statistics, sizeof(float) * rows.size());
 

@@ -32,7 +32,7 @@ FASTGRU_INLINE void for_each_row(const Matrix& logits, int threads, const Body& 
 }
 
 // Folds the line's vectors into four totals, whose chains overlap. Lanes past its end hold
-// `padding`.
+// `padding`. `add` takes a total, a vector, and the vector's index and number of lanes.
 template <class Add, class Combine>
 FASTGRU_INLINE float reduce(const Line& line, float start, float padding, Add add,
                             Combine combine) {
@@ -40,32 +40,46 @@ FASTGRU_INLINE float reduce(const Line& line, float start, float padding, Add ad
   Floats totals[4] = {splat(start), splat(start), splat(start), splat(start)};
   Index i = 0;
   for (; i + 4 * kLanes <= size; i += 4 * kLanes)
-    UNROLLED_FOR (int part = 0; part < 4; ++part)
-      totals[part] = add(totals[part], load(line, i + part * kLanes, kLanes));
-  for (; i < size; i += kLanes)
-    totals[0] = add(totals[0], first_lanes(size - i) ? load(line, i, size - i) : splat(padding));
+    UNROLLED_FOR (int part = 0; part < 4; ++part) {
+      const Index at = i + part * kLanes;
+      totals[part] = add(totals[part], load(line, at, kLanes), at, kLanes);
+    }
+  for (; i < size; i += kLanes) {
+    const Floats last = first_lanes(size - i) ? load(line, i, size - i) : splat(padding);
+    totals[0] = add(totals[0], last, i, size - i);
+  }
   return fold(combine(combine(totals[0], totals[1]), combine(totals[2], totals[3])), combine);
 }
 
-inline void loss_forward(const Loss& loss, int threads) {
+// The sum of a row's smoothed labels, each times its class's weight.
+FASTGRU_INLINE float label_mass(const Loss& loss, float target_weight) {
+  return (1 - loss.smoothing) * target_weight + loss.smoothing * loss.class_weights.mean;
+}
+
+template <bool kWeighted>
+void row_losses(const Loss& loss, int threads) {
   const Index rows = loss.logits.rows.size, classes = loss.logits.columns();
-  const auto larger = [](Floats a, Floats b) INLINE_LAMBDA { return at_least(a, b); };
+  const float* const weights = loss.class_weights.each;
+  const auto larger = [](Floats a, Floats b, auto...) INLINE_LAMBDA { return at_least(a, b); };
   const auto plus = [](Floats a, Floats b) INLINE_LAMBDA { return a + b; };
   for_each_row(loss.logits, threads, [&](Index row, const Line& logits) INLINE_LAMBDA {
     float found[kStatistics] = {};
     if (loss.classes[row] >= 0) {
       const float top = reduce(logits, -kInfinity, -kInfinity, larger, larger);
-      const auto add_exp = [&](Floats total, Floats x)
+      const auto add_exp = [&](Floats total, Floats x, Index, Index)
                                INLINE_LAMBDA { return total + Math::exp(x - top); };
       const float log_sum = __builtin_logf(reduce(logits, 0, -kInfinity, add_exp, plus));
-      float shortfall = top - load(logits, loss.classes[row], 1)[0];
+      const Index target = loss.classes[row];
+      const float weight = kWeighted ? weights[target] : 1;
+      float shortfall = weight * (top - load(logits, target, 1)[0]);
       if (loss.smoothing > 0) {
-        const auto add_gap = [&](Floats total, Floats x)
-                                 INLINE_LAMBDA { return total + (top - x); };
+        const auto add_gap = [&](Floats total, Floats x, Index at, Index count) INLINE_LAMBDA {
+          return total + (kWeighted ? (top - x) * load(weights + at, count) : top - x);
+        };
         const float mean = reduce(logits, 0, top, add_gap, plus) / classes;
         shortfall = (1 - loss.smoothing) * shortfall + loss.smoothing * mean;
       }
-      found[kLoss] = log_sum + shortfall;
+      found[kLoss] = (kWeighted ? label_mass(loss, weight) : 1) * log_sum + shortfall;
       found[kMaximum] = top;
       found[kLogSum] = log_sum;
     }
@@ -73,18 +87,22 @@ inline void loss_forward(const Loss& loss, int threads) {
   });
 }
 
-inline void loss_backward(const Loss& loss, const float* scales, const Matrix& out, int threads) {
+template <bool kWeighted>
+void row_gradients(const Loss& loss, const float* scales, const Matrix& out, int threads) {
   const Index rows = loss.logits.rows.size, classes = loss.logits.columns();
   const float spread = loss.smoothing / classes, hit = 1 - loss.smoothing + spread;
+  const float* const weights = loss.class_weights.each;
   for_each_row(loss.logits, threads, [&](Index row, const Line& logits) INLINE_LAMBDA {
     const Line grads = {out.row(row).data, logits.type};
     const Index target = loss.classes[row];
     if (target < 0) return clear(grads, 0, classes);
     const float top = loss.statistics[kMaximum * rows + row];
     const float log_sum = loss.statistics[kLogSum * rows + row];
-    const float scale = scales[row];
+    const float scale = scales[row], mass = kWeighted ? label_mass(loss, weights[target]) : 1;
     const auto gradient = [&](Index at, Index count, float label) INLINE_LAMBDA {
-      return (Math::exp(load(logits, at, count) - top - log_sum) - label) * scale;
+      const Floats probability = Math::exp(load(logits, at, count) - top - log_sum);
+      if (kWeighted) return (probability * mass - label * load(weights + at, count)) * scale;
+      return (probability - label) * scale;
     };
     const Floats of_target = gradient(target, 1, hit);  // first: `out` may be the logits
     Index i = 0;
@@ -92,6 +110,15 @@ inline void loss_backward(const Loss& loss, const float* scales, const Matrix& o
     if (i < classes) store(grads, i, gradient(i, classes - i, spread), classes - i);
     store(grads, target, of_target, 1);
   });
+}
+
+inline void loss_forward(const Loss& loss, int threads) {
+  (loss.class_weights.each ? row_losses<true> : row_losses<false>)(loss, threads);
+}
+
+inline void loss_backward(const Loss& loss, const float* scales, const Matrix& out, int threads) {
+  const auto run = loss.class_weights.each ? row_gradients<true> : row_gradients<false>;
+  run(loss, scales, out, threads);
 }
 
 }  // namespace fastgru::FASTGRU_ISA

@@ -142,6 +142,7 @@ void loss_forward(nb::handle input, nb::handle wanted, nb::handle statistics, nb
   const Loss loss = targets.loss(logits, statistics);
   launch(&Kernels::loss_forward, threads, loss);
   loss.statistics[kStatistics * targets.rows] = targets.divisor;
+  loss.statistics[kStatistics * targets.rows + 1] = targets.class_weights.mean;
   targets.reduce(loss.statistics, result);
 }
 
@@ -172,6 +173,7 @@ void linear_loss(nb::handle input, nb::handle weights, nb::handle bias, nb::hand
       .bias = Tensor(bias, "bias").shaped({classes}).line(),
       .classes = targets.classes.data(),
       .smoothing = targets.smoothing,
+      .class_weights = targets.class_weights,
       .scales = scales.data(),
       .losses = losses.data(),
       .grad_hidden = grad_hidden.shaped({rows, features}).holding<float>().result().matrix(),

@@ -1,9 +1,11 @@
-// A loss's targets and reduction, checked. `Targets` in `interface.py` names the fields.
+// A loss's targets and reduction, checked. The fields are those of `loss_interface.Targets`.
 #pragma once
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 
 #include <functional>
+#include <limits>
 #include <numeric>
 #include <vector>
 
@@ -15,13 +17,20 @@ struct Targets {
   Index rows, live = 0;
   std::vector<Index> classes;  // of each row, or -1 where it is masked
   float smoothing, divisor = 1;
+  ClassWeights class_weights;
   bool reduced;
 
   Targets(nb::handle fields, Index rows, Index class_count) : rows(rows) {
-    const Index steps = nb::cast<Index>(fields[2]), ignored = nb::cast<Index>(fields[3]);
-    if (steps < 1 || rows % steps) throw std::invalid_argument("the steps do not divide the rows");
-    const Index* const given = Tensor(fields[0], "target").required().shaped({rows}).data<Index>();
-    const Index* const lengths = Tensor(fields[1], "lengths").shaped({rows / steps}).data<Index>();
+    using Fields = std::tuple<nb::handle, nb::handle, nb::handle, Index, float, std::string>;
+    const auto [target, live_steps, class_weight, ignored, label_smoothing, reduction] =
+        nb::cast<Fields>(fields);
+    const Tensor table(target, "target");
+    if (table.required().count() != rows || table.rank() > 2) table.fail("has the wrong shape");
+    const Index steps = table.rank() ? table.size(-1) : 1;
+    const Index* const given = table.data<Index>();
+    const Index* const lengths = Tensor(live_steps, "lengths").shaped({rows / steps}).data<Index>();
+    const float* const weights =
+        Tensor(class_weight, "class_weight").shaped({class_count}).data<float>();
     classes.assign(rows, -1);
     for (Index first = 0, sequence = 0; first < rows; first += steps, ++sequence)
       for (Index step = 0; step < (lengths ? min(steps, lengths[sequence]) : steps); ++step) {
@@ -33,16 +42,29 @@ struct Targets {
         classes[first + step] = wanted;
         ++live;
       }
-    smoothing = nb::cast<float>(fields[4]);
-    const auto reduction = nb::cast<std::string>(fields[5]);
+    smoothing = label_smoothing;
+    class_weights.each = weights;
+    if (weights && smoothing > 0) class_weights.mean = sum(weights, class_count) / class_count;
     reduced = reduction != "none";
-    if (reduction == "mean") divisor = max(1, live);
+    if (reduction == "mean") divisor = weights ? live_weight() : max(1, live);
+  }
+
+  static double sum(const float* values, Index count) {
+    return std::reduce(values, values + count, 0.0, std::plus<double>());
+  }
+
+  // Targets that weigh nothing give a mean of zero, as when none is live.
+  float live_weight() const {
+    double total = 0;
+    for (const Index wanted : classes)
+      if (wanted >= 0) total += class_weights.each[wanted];
+    return total == 0 ? std::numeric_limits<float>::infinity() : total;
   }
 
   Loss loss(const Tensor& logits, nb::handle statistics) const {
     const Tensor kept(statistics, "the statistics");
     return {logits.shaped({rows, logits.size(1)}).matrix(), classes.data(), smoothing,
-            kept.required().shaped({kStatistics * rows + 1}).data<float>()};
+            kept.required().shaped({kStatistics * rows + 2}).data<float>(), class_weights};
   }
 
   // Each row's factor in the gradient, given the result's, which is 1 if absent.
@@ -59,8 +81,7 @@ struct Targets {
     const Tensor result(loss, "the loss");
     result.required();
     if (reduced)
-      *result.shaped({}).data<float>() =
-          std::reduce(losses, losses + rows, 0.0, std::plus<double>()) / divisor;
+      *result.shaped({}).data<float>() = sum(losses, rows) / divisor;
     else
       std::copy_n(losses, rows, result.shaped({rows}).data<float>());
   }

@@ -6,25 +6,37 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from fastgru.backends.gpu.sizes import Count
+
 
 class Targets(NamedTuple):
-    """Which rows of the logits count, and against what. Tensors are on the logits' device."""
+    """Which rows of the logits count, and against what.
 
-    classes: Tensor  # int64 (rows,), contiguous
-    lengths: Tensor | None  # int64 (rows / steps,): row i needs i % steps < lengths[i // steps]
-    steps: int
+    The tensors are on the logits' device, with any strides.
+    """
+
+    classes: Tensor  # int64, one for each row, in any shape
+    lengths: Tensor | None  # int64 (batch,), for classes of (batch, steps)
+    class_weight: Tensor | None  # float32, or float64 beside such logits; one for each class
     ignore_index: int
     smoothing: float
     reduction: str  # mean, sum or none
 
-    def loss_shape(self, rows: int) -> tuple[int, ...]:
-        return (rows,) if self.reduction == "none" else ()
+    def new_loss(self) -> Tensor:
+        shape = (self.classes.numel(),) if self.reduction == "none" else ()
+        return self.classes.new_empty(shape, dtype=torch.float32)
 
-    def new_loss_and_stats(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The results of `LossBackend.loss_forward`, unfilled."""
-        rows = logits.shape[0]
-        stats = logits.new_empty(3 * rows + 1, dtype=torch.float32)
-        return stats.new_empty(self.loss_shape(rows)), stats
+    def new_stats(self) -> Tensor:
+        return self.classes.new_empty(stats_size(self.classes.numel()), dtype=torch.float32)
+
+
+def stats_size(rows: Count) -> Count:
+    """Forward leaves backward three numbers a row, the divisor and the mean class weight."""
+    return 3 * rows + 2
+
+
+def as_rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)  # a matrix adds no autograd node
 
 
 def new_layer_gradients(
@@ -39,13 +51,13 @@ def new_layer_gradients(
 
 
 class LossBackend(Protocol):
-    """Cross-entropy of (rows, classes) logits, with any strides and one row or more.
+    """Cross-entropy of (..., classes) logits, with any strides and one row or more.
 
     A loss is float32: a scalar or, without reduction, (rows,) with zeros where masked.
     """
 
     def loss_forward(self, logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-        """Return the loss and, for backward alone, float32 statistics of (3 * rows + 1,)."""
+        """Return the loss and, for backward alone, float32 statistics of `stats_size`."""
 
     def loss_backward(
         self, logits: Tensor, targets: Targets, stats: Tensor, grad: Tensor
@@ -63,5 +75,6 @@ class LossBackend(Protocol):
     ) -> tuple[Tensor, list[Tensor | None]]:
         """Return the loss of `F.linear(hidden, weight, bias)`, and float32 gradients as needed.
 
-        Without reduction, they are those of the rows' losses weighted by `scale` (rows,).
+        `hidden` is a matrix. Without reduction, the gradients are those of the rows' losses
+        weighted by `scale` (rows,).
         """

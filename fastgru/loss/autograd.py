@@ -11,78 +11,94 @@ from fastgru import _torch
 from fastgru.backends.loss_interface import Targets
 from fastgru.backends.torch import loss as stock_loss
 from fastgru.backends.torch import reference
-from fastgru.loss.plan import Options
+
+Tensors = Sequence[Tensor | None]
 
 
-class Kernel(Protocol):
-    """Its operands are the logits, or the hidden rows, the weight and any bias; then the classes
-    and the lengths. Rows may have several axes."""
+class Passes(Protocol):
+    """A loss's two passes over a `LossBackend`.
 
-    @property
-    def options(self) -> Options: ...
+    The inputs are the logits, or else the hidden rows, the weight and any bias.
+    """
 
-    @property
-    def forward(self) -> Callable[..., Sequence[Any]]:
-        """From the operands: the loss, and then the tensors that backward needs."""
+    def forward(self, targets: Targets, inputs: Sequence[Tensor]) -> tuple[Tensor, Tensors]:
+        """Return the loss, and the tensors to keep for backward."""
 
-    @property
-    def backward(self) -> Callable[..., Sequence[Tensor | None]]:
-        """From the loss's gradient, which inputs need one, the operands and those tensors."""
-
-
-def as_rows(x: Tensor) -> Tensor:
-    return x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)  # a matrix adds no autograd node
-
-
-def targets_of(classes: Tensor, lengths: Tensor | None, options: Options) -> Targets:
-    """A saved-tensor hook may have changed the strides."""
-    lengths = None if lengths is None else lengths.contiguous()
-    return Targets(classes.flatten().contiguous(), lengths, *options)
+    def backward(
+        self,
+        targets: Targets,
+        inputs: Sequence[Tensor],
+        kept: Sequence[Tensor],
+        grad: Tensor,
+        needs: Sequence[bool],
+    ) -> Tensors:
+        """Return the gradient of each input that `needs` one, and None for the others."""
 
 
-def by_stock(options: Options, *operands: Any) -> Tensor:
-    x, *layer, classes, lengths = operands
-    rows, targets = as_rows(x), targets_of(classes, lengths, options)
-    return stock_loss.loss(stock_loss.logits_of(targets, rows, *layer) if layer else rows, targets)
+class Context(Protocol):
+    """Autograd's `ctx`, with what `save` adds to it."""
+
+    held: tuple[Passes, int, tuple[int, float, str], bool]
+    needs_input_grad: tuple[bool, ...]
+    saved_tensors: tuple[Tensor, ...]
+    save_for_backward: Callable[..., None]
+    set_materialize_grads: Callable[[bool], None]
+    mark_non_differentiable: Callable[..., None]
 
 
-def by_kernel(kernel: Kernel, inputs: Sequence[Tensor]) -> Callable[..., Tensor]:
+def by_stock(targets: Targets, inputs: Sequence[Tensor]) -> Tensor:
+    logits = stock_loss.logits_of(targets, *inputs) if len(inputs) > 1 else inputs[0]
+    return stock_loss.loss(logits, targets)
+
+
+def by_kernel(
+    passes: Passes, inputs: Sequence[Tensor]
+) -> Callable[[Targets, Sequence[Tensor]], Tensor]:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-        return lambda *operands: _apply(*operands, kernel)
-    forward = kernel.forward
-    return lambda *operands: forward(*operands)[0]
+        return lambda targets, inputs: _apply(*inputs, (passes, targets))
+    return partial(without_node, passes)
+
+
+def without_node(passes: Passes, targets: Targets, inputs: Sequence[Tensor]) -> Tensor:
+    loss, _ = passes.forward(targets, inputs)
+    return loss
 
 
 def save(
-    ctx: Any, kernel: Kernel, operands: Sequence[Any], kept: Sequence[Any], eager: bool
+    ctx: Context, passes: Passes, targets: Targets, inputs: Tensors, kept: Tensors, eager: bool
 ) -> None:
-    ctx.held = kernel, len(operands) - 2, eager
+    classes, lengths, class_weight, ignore_index, smoothing, reduction = targets
+    ctx.held = passes, len(inputs), (ignore_index, smoothing, reduction), eager
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*operands, *kept)
+    ctx.save_for_backward(classes, lengths, class_weight, *inputs, *kept)
 
 
-def differentiate(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
+def differentiate(
+    ctx: Context, grad: Tensor | None, *_: Tensor | None
+) -> tuple[Tensor | None, ...]:
     """The inputs are the first arguments, of the node and of the operators."""
-    (kernel, count, eager), needs, saved = ctx.held, ctx.needs_input_grad, ctx.saved_tensors
+    (passes, count, options, eager), needs = ctx.held, ctx.needs_input_grad
+    classes, lengths, class_weight, *saved = ctx.saved_tensors
+    targets = Targets(classes, lengths, class_weight, *options)
+    inputs, kept = saved[:count], saved[count:]
     if grad is None:
-        grads: Sequence[Tensor | None] = ()
+        grads: Tensors = ()
     elif _torch.needs_reference((grad,)) if eager else torch.is_grad_enabled():
-        loss = partial(by_stock, kernel.options)
-        grads = reference.gradients(lambda *own: [loss(*own)], saved[: count + 2], [grad])[:count]
+        grads = reference.gradients(lambda *own: [by_stock(targets, own)], inputs, [grad])
     else:
-        grads = kernel.backward(grad, needs[:count], *saved)
+        grads = passes.backward(targets, inputs, kept, grad, needs[:count])
     return *grads, *[None] * (len(needs) - len(grads))
 
 
 class _Loss(torch.autograd.Function):
-    """The operators without their cost per call."""
+    """The operators without their cost per call. It takes the inputs, then (passes, targets)."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
-        operands, kernel = arguments[:-1], arguments[-1]
-        results = kernel.forward(*operands)
-        save(ctx, kernel, operands, results[1:], True)
-        return results[0]
+    def forward(ctx: Context, *arguments: Any) -> Tensor:
+        *inputs, (passes, targets) = arguments
+        loss, kept = passes.forward(targets, inputs)
+        save(ctx, passes, targets, inputs, kept, True)
+        return loss
 
     backward = staticmethod(differentiate)
 

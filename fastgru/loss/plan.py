@@ -1,27 +1,19 @@
 """Checks a loss's arguments and chooses its code once; calls like it reuse the plan."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastgru import _torch
+from fastgru.backends.loss_interface import Targets
 from fastgru.dispatch import cache, request
 from fastgru.gru.layout import Lengths, check_lengths, is_integer, send
 
-Options = tuple[int, int, float, str]  # the fields of `Targets` after its tensors
-# The fields of `Targets`, as arguments of a registered operator.
-TARGETS_SCHEMA = (
-    "Tensor classes, Tensor? lengths, SymInt steps, SymInt ignore_index, float smoothing, "
-    "str reduction"
-)
-
 
 class Plan(NamedTuple):
-    run: Callable[
-        ..., Tensor
-    ]  # of the inputs, the target and the lengths; one loss a row or in all
+    run: Callable[[Targets, Sequence[Tensor]], Tensor]  # gives one loss for each row, or in all
     adapt: Callable[[Tensor], Tensor] | None = None  # what each input passes through first
 
 
@@ -31,20 +23,27 @@ def planned_loss(
     inputs: Sequence[Tensor],
     target: Tensor,
     lengths: Lengths | None,
+    class_weight: Tensor | None,
     ignore_index: int,
     smoothing: float,
     reduction: str,
 ) -> Tensor:
-    """The first input, called `name` in messages, has one row for each element of `target`."""
+    """The first input, called `name` in messages, has one row for each element of `target`.
+
+    `new_plan` takes the reduction, the target, the class weights and the inputs.
+    """
     x, tensors, plan = inputs[0], (target, *inputs), None
+    if class_weight is not None:
+        if not isinstance(class_weight, Tensor):
+            raise TypeError(f"class_weight must be a tensor, got {type(class_weight).__name__}")
+        tensors += (class_weight,)
     if (modes := _torch.modes(x, True)) is not None:
-        given = (len(inputs), lengths is None, ignore_index, smoothing, reduction)
+        absent = (lengths is None, class_weight is None)
+        given = (len(inputs), absent, ignore_index, smoothing, reduction)
         plan = cache.find(key := (x.shape, given, modes, request.name), tensors)
     if plan is None:
         _check(x, name, target, lengths, ignore_index, smoothing, reduction)
-        steps = 1 if lengths is None else x.shape[1]
-        ignored = ignore_index if isinstance(ignore_index, int) else int(ignore_index)
-        plan = new_plan((steps, ignored, float(smoothing), reduction), target, *inputs)
+        plan = new_plan(reduction, target, class_weight, *inputs)
         if modes is not None and type(ignore_index) is int and isinstance(smoothing, float | int):
             cache.keep(key, tensors, plan)
 
@@ -53,15 +52,37 @@ def planned_loss(
         inputs = [adapt(tensor) for tensor in inputs]
     if lengths is not None:
         lengths = send(check_lengths(lengths, x.shape[0], x.shape[1], x.device)[0], x.device)
-    loss = run(*inputs, target if target.dtype is torch.int64 else target.long(), lengths)
+    if class_weight is not None:
+        class_weight = class_weight.double() if x.dtype is torch.float64 else class_weight.float()
+    classes = target if target.dtype is torch.int64 else target.long()
+    ignored = ignore_index if isinstance(ignore_index, int) else int(ignore_index)
+    loss = run(
+        Targets(classes, lengths, class_weight, ignored, float(smoothing), reduction), inputs
+    )
     return loss.view(target.shape) if reduction == "none" else loss
+
+
+def check_class_weight(class_weight: Tensor | None, classes: int, device: torch.device) -> None:
+    if class_weight is None:
+        return
+    if not class_weight.is_floating_point():
+        raise TypeError(f"class_weight must be floating point, got {class_weight.dtype}")
+    if class_weight.shape != (classes,):
+        raise ValueError(f"class_weight must be ({classes},), got {list(class_weight.shape)}")
+    if class_weight.device != device:
+        raise RuntimeError(f"target is on {device}, but class_weight is on {class_weight.device}")
+    if class_weight.requires_grad and torch.is_grad_enabled():
+        raise RuntimeError(
+            "the loss is not differentiable with respect to class_weight, as F.cross_entropy is "
+            "not with respect to weight; pass class_weight.detach()"
+        )
 
 
 def _check(
     x: Tensor,
     name: str,
     target: Tensor,
-    lengths: Any,
+    lengths: Lengths | None,
     ignore_index: int,
     smoothing: float,
     reduction: str,

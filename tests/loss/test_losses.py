@@ -26,9 +26,18 @@ def with_gradients(loss, inputs):
     return [loss, *gradients([loss], inputs)]
 
 
-def check(logits, target, device, lengths=None, **options):
+def class_weights(classes, device="cpu"):
+    """Strided, and with a class that weighs nothing if there are many."""
+    weights = torch.rand(classes, 2, device=device).mul(3).add(0.1)[:, 0]
+    weights[9:10] = 0
+    return weights
+
+
+def check(logits, target, device, lengths=None, weighted=False, **options):
     logits = logits.to(device).requires_grad_()
     exact = double(logits)
+    if weighted:
+        options["class_weight"] = class_weights(logits.shape[-1], device)
     loss = masked_cross_entropy(logits, target.to(device), lengths, **options)
     expected = stock_loss(exact, target, lengths, **options)
     assert_close(with_gradients(loss, [logits]), with_gradients(expected, [exact]))
@@ -37,13 +46,14 @@ def check(logits, target, device, lengths=None, **options):
 @pytest.mark.parametrize("classes", [1, 2, 17, 200, 5003])
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("smoothing", [0.0, 0.1])
-def test_values(device, classes, reduction, smoothing):
+@pytest.mark.parametrize("weighted", [False, True])
+def test_values(device, classes, reduction, smoothing, weighted):
     if classes == 1:
         smoothing = 0.0  # the exact answer is zero, which leaves no relative error to speak of
     target = torch.randint(classes, (3, 4))
     target[0, 1] = -100
     options = {"reduction": reduction, "label_smoothing": smoothing}
-    check(torch.randn(3, 4, classes) * 3, target, device, LENGTHS, **options)
+    check(torch.randn(3, 4, classes) * 3, target, device, LENGTHS, weighted, **options)
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (2, 1, 3), (0,), (2, 0)])
@@ -70,6 +80,7 @@ def test_mean_is_over_live_tokens(device):
 def test_nothing_live(device):
     check(torch.randn(3, 4, 10), torch.zeros(3, 4).long(), device, [0, 0, 0])
     check(torch.randn(3, 10), torch.full((3,), -100), device)
+    check(torch.randn(3, 10), torch.full((3,), -100), device, weighted=True)
 
 
 def test_masked_positions_may_hold_anything(device):
@@ -77,6 +88,7 @@ def test_masked_positions_may_hold_anything(device):
     logits[1, 2], logits[1, 3], logits[2] = math.nan, math.inf, -math.inf
     target[1, 2], target[2] = 10**12, -7
     check(logits, target, device, LENGTHS, label_smoothing=0.1)
+    check(logits, target, device, LENGTHS, weighted=True, label_smoothing=0.1)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -104,14 +116,17 @@ def test_logits_survive_and_backward_repeats(device):
 
 
 @pytest.mark.parametrize("bad", [10, -1])
-def test_a_live_target_out_of_range_raises(device, bad):
+@pytest.mark.parametrize("class_weight", [None, torch.ones(10)])
+def test_a_live_target_out_of_range_raises(device, bad, class_weight):
     if device == "cuda":
         pytest.skip("a device assert ends the process")
     target = torch.tensor([0, bad])
     with pytest.raises((IndexError, RuntimeError), match=r"(?i)target"):
-        masked_cross_entropy(torch.zeros(2, 10), target)
+        masked_cross_entropy(torch.zeros(2, 10), target, class_weight=class_weight)
     with pytest.raises((IndexError, RuntimeError), match=r"(?i)target"):
-        linear_cross_entropy(torch.zeros(2, 3), torch.zeros(10, 3), target)
+        linear_cross_entropy(
+            torch.zeros(2, 3), torch.zeros(10, 3), target, class_weight=class_weight
+        )
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -173,6 +188,61 @@ def each_loss(hidden, weight, bias, target, **options):
     ]
 
 
+@pytest.mark.parametrize("reduction", REDUCTIONS)
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_linear_with_class_weights(device, monkeypatch, linear_way, reduction, smoothing):
+    chunk_triton_logits(monkeypatch, 4)
+    inputs, target, weights = layer(device), torch.randint(53, (12,)), class_weights(53, device)
+    hidden, weight, bias = exact = [double(tensor) for tensor in inputs]
+    target[1] = -100
+    options = {"reduction": reduction, "label_smoothing": smoothing}
+    rows = inputs[0].flatten(0, 1)
+    loss = linear_cross_entropy(
+        rows, inputs[1], target.to(device), inputs[2], class_weight=weights, **options
+    )
+    logits = F.linear(hidden.flatten(0, 1), weight, bias)
+    expected = F.cross_entropy(logits, target, weights.to(logits), **options)
+    assert_close(with_gradients(loss, inputs), with_gradients(expected, exact))
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_a_mean_of_targets_that_weigh_nothing_is_zero(device, smoothing):
+    inputs, target = layer(device), torch.full((3, 4), 9, device=device)
+    options = {"class_weight": class_weights(53, device), "label_smoothing": smoothing}
+    for loss in each_loss(*inputs, target, **options):
+        assert not any(tensor.any() for tensor in with_gradients(loss, inputs))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("scale", [1e-4, 1e4])
+def test_class_weights_of_any_dtype_and_scale_under_autocast(device, dtype, scale):
+    inputs, target = layer(device), torch.randint(53, (3, 4))
+    exact = [double(tensor) for tensor in inputs]
+    options = {"class_weight": (class_weights(53, device) * scale).to(dtype)}
+    with torch.autocast(device, torch.float16):
+        losses = each_loss(*inputs, target.to(device), **options)
+    for loss in losses:
+        expected = stock_linear(*exact[:2], target, exact[2], LENGTHS, **options)
+        assert_close(with_gradients(loss, inputs), with_gradients(expected, exact), 5e-3)
+
+
+def test_class_weights_that_require_grad_serve_evaluation():
+    logits, target, weights = torch.randn(4, 5), torch.arange(4), torch.rand(5).requires_grad_()
+    with torch.no_grad():
+        loss = masked_cross_entropy(logits, target, class_weight=weights)
+        assert_close(loss, stock_loss(logits.double(), target, class_weight=weights))
+    with pytest.raises(RuntimeError, match="not differentiable"):
+        masked_cross_entropy(logits, target, class_weight=weights)
+
+
+def test_vmap_over_class_weights():
+    inputs, target, each = layer(), torch.randint(53, (3, 4)), torch.rand(2, 53)
+    found = func.vmap(lambda weights: each_loss(*inputs, target, class_weight=weights))(each)
+    logits = F.linear(*map(double, inputs))
+    expected = [stock_loss(logits, target, LENGTHS, class_weight=weights) for weights in each]
+    assert_close(found, [torch.stack(expected)] * 2)
+
+
 def test_an_undefined_gradient_stays_undefined(device):
     class Stop(torch.autograd.Function):
         forward = staticmethod(lambda ctx, loss: loss.clone())
@@ -185,10 +255,11 @@ def test_an_undefined_gradient_stays_undefined(device):
 
 def test_saved_tensors_may_come_back_strided(device, linear_way):
     inputs, target = layer(device), torch.randint(53, (3, 4), device=device)
-    expected = gradients(each_loss(*inputs, target, reduction="none"), inputs)
+    options = {"reduction": "none", "class_weight": torch.rand(53, device=device)}
+    expected = gradients(each_loss(*inputs, target, **options), inputs)
     hooks = (lambda tensor: torch.stack([tensor, tensor], -1), lambda pair: pair[..., 0])
     with torch.autograd.graph.saved_tensors_hooks(*hooks):
-        losses = each_loss(*inputs, target, reduction="none")
+        losses = each_loss(*inputs, target, **options)
     assert_close(gradients(losses, inputs), expected)
 
 
@@ -230,6 +301,7 @@ def test_a_plan_serves_only_calls_like_its_own(device):
             with torch.no_grad():
                 masked_cross_entropy(logits.to(device), target.to(device), lengths, **options)
             check(logits, target, device, lengths, **options)
+            check(logits, target, device, lengths, weighted=True, **options)
 
 
 def test_classes_may_be_spread_over_processes():
@@ -263,9 +335,11 @@ def test_linear_in_low_precision(device, monkeypatch, autocast, rows_a_chunk):
     assert_close(with_gradients(loss, inputs), with_gradients(expected, exact), 3e-3)
 
 
-def both_losses(reduction="mean"):
+def both_losses(reduction="mean", weighted=False):
     """Functions of (hidden, weight, bias): our two ways to the loss, and stock's."""
     target, options = torch.randint(53, (3, 4)), {"reduction": reduction}
+    if weighted:
+        options.update(class_weight=class_weights(53), label_smoothing=0.1)
     lengths = torch.tensor(LENGTHS)
     return (
         lambda h, w, b: masked_cross_entropy(F.linear(h, w, b), target, lengths, **options),
@@ -306,14 +380,15 @@ SCENARIOS = {
 @pytest.mark.parametrize("scenario", SCENARIOS)
 @pytest.mark.parametrize("reduction", ["mean", "none"])
 @pytest.mark.parametrize("which", [0, 1], ids=["masked", "linear"])
-def test_autograd(which, reduction, scenario):
-    losses, inputs, run = both_losses(reduction), layer(), SCENARIOS[scenario]
+@pytest.mark.parametrize("weighted", [False, True])
+def test_autograd(which, reduction, scenario, weighted):
+    losses, inputs, run = both_losses(reduction, weighted), layer(), SCENARIOS[scenario]
     assert_close(run(losses[which], *inputs), run(losses[2], *map(double, inputs)))
 
 
 @pytest.mark.parametrize("which", [0, 1], ids=["masked", "linear"])
 def test_per_sample_gradients(which):
-    losses, (_, weight, bias) = both_losses(), layer()
+    losses, (_, weight, bias) = both_losses(weighted=True), layer()
     samples = torch.randn(2, 3, 4, 9)
     found = func.vmap(func.grad(losses[which], 1), (0, None, None))(samples, weight, bias)
     each = [func.grad(losses[2], 1)(*map(double, (hidden, weight, bias))) for hidden in samples]
@@ -321,13 +396,18 @@ def test_per_sample_gradients(which):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("reduction", "compiler"), [("mean", "inductor"), ("none", "aot_eager")])
-def test_one_compiled_graph_for_any_number_of_steps(reduction, compiler):
+@pytest.mark.parametrize(
+    ("reduction", "compiler", "weighted"),
+    [("mean", "inductor", True), ("none", "aot_eager", False)],
+)
+def test_one_compiled_graph_for_any_number_of_steps(reduction, compiler, weighted):
+    options = {"reduction": reduction, "class_weight": class_weights(53) if weighted else None}
+
     def losses(hidden, weight, bias, target, lengths):
         logits = F.linear(hidden, weight, bias)
         return (
-            masked_cross_entropy(logits, target, lengths, reduction=reduction),
-            linear_cross_entropy(hidden, weight, target, bias, lengths, reduction=reduction),
+            masked_cross_entropy(logits, target, lengths, **options),
+            linear_cross_entropy(hidden, weight, target, bias, lengths, **options),
         )
 
     torch._dynamo.reset()
@@ -344,8 +424,9 @@ def test_opcheck():
     hidden, weight, bias = layer(classes=9)
     rows = hidden.detach().flatten(0, 1).requires_grad_()
     operators = torch.ops.fastgru
-    for reduction in ("mean", "none"):
-        rest = (torch.randint(9, (12,)), torch.tensor(LENGTHS), 4, -100, 0.1, reduction, "cpu")
+    target, lengths = torch.randint(9, (3, 4)), torch.tensor(LENGTHS)
+    for reduction, class_weight in (("mean", torch.rand(9)), ("none", None)):
+        rest = ("cpu", target, lengths, class_weight, -100, 0.1, reduction)
         torch.library.opcheck(operators.loss, (rows, *rest))
         loss, stats = operators.loss(rows.detach(), *rest)
         torch.library.opcheck(operators.loss_backward, (rows.detach(), stats, loss, *rest))
@@ -364,6 +445,12 @@ def test_opcheck():
         ({"lengths": [1, 1]}, ValueError, "3 rows"),
         ({"reduction": "average"}, ValueError, "average"),
         ({"label_smoothing": 1.5}, ValueError, "1.5"),
+        ({"class_weight": [1.0] * 9}, TypeError, "class_weight must be a tensor"),
+        ({"class_weight": torch.ones(9).long()}, TypeError, "class_weight must be floating"),
+        ({"class_weight": torch.ones(8)}, ValueError, r"class_weight must be \(9,\)"),
+        ({"class_weight": torch.ones(1, 9)}, ValueError, r"class_weight must be \(9,\)"),
+        ({"class_weight": torch.ones(9, device="meta")}, RuntimeError, "class_weight is on meta"),
+        ({"class_weight": torch.ones(9, requires_grad=True)}, RuntimeError, "not differentiable"),
     ],
 )
 def test_bad_arguments(changes, error, message):
@@ -371,7 +458,7 @@ def test_bad_arguments(changes, error, message):
     with pytest.raises(error, match=message):
         masked_cross_entropy(torch.zeros(3, 4, 9), **options)
     with pytest.raises(error, match=message):
-        linear_cross_entropy(torch.zeros(3, 4, 9), torch.zeros(5, 9), **options)
+        linear_cross_entropy(torch.zeros(3, 4, 5), torch.zeros(9, 5), **options)
 
 
 def test_bad_layer():

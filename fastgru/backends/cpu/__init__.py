@@ -11,7 +11,7 @@ from torch import Tensor, get_num_threads
 from fastgru._torch import thread_pool
 from fastgru.backends.cpu.stack import NativeStack, saved_floats
 from fastgru.backends.interface import Call
-from fastgru.backends.loss_interface import Targets, new_layer_gradients
+from fastgru.backends.loss_interface import Targets, as_rows, new_layer_gradients
 
 extension: Any = None
 problem: str | None = None
@@ -39,14 +39,16 @@ def lanes() -> int:
 
 
 def loss_forward(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
-    loss, stats = targets.new_loss_and_stats(logits)
-    extension.loss_forward(logits, targets, stats, loss, get_num_threads())
+    loss, stats = targets.new_loss(), targets.new_stats()
+    extension.loss_forward(as_rows(logits), _dense(targets), stats, loss, get_num_threads())
     return loss, stats
 
 
 def loss_backward(logits: Tensor, targets: Targets, stats: Tensor, grad: Tensor) -> Tensor:
     out = logits.new_empty(*logits.shape)
-    extension.loss_backward(logits, targets, stats.contiguous(), grad, out, get_num_threads())
+    extension.loss_backward(
+        as_rows(logits), _dense(targets), stats.contiguous(), grad, as_rows(out), get_num_threads()
+    )
     return out
 
 
@@ -58,7 +60,21 @@ def linear_loss(
     scale: Tensor | None,
     needs: Sequence[bool],
 ) -> tuple[Tensor, list[Tensor | None]]:
-    loss = hidden.new_empty(targets.loss_shape(hidden.shape[0]), dtype=torch.float32)
-    grads = new_layer_gradients(hidden, weight, needs)
-    extension.linear_loss(hidden, weight, bias, targets, scale, loss, *grads, get_num_threads())
+    loss, grads = targets.new_loss(), new_layer_gradients(hidden, weight, needs)
+    extension.linear_loss(
+        hidden, weight, bias, _dense(targets), scale, loss, *grads, get_num_threads()
+    )
     return loss, grads
+
+
+def _dense(targets: Targets) -> tuple[object, ...]:
+    """The same fields as the extension reads them: contiguous, with at most two axes."""
+    classes, lengths, class_weight, ignore_index, smoothing, reduction = targets
+    return (
+        (classes if classes.dim() <= 2 else classes.flatten()).contiguous(),
+        None if lengths is None else lengths.contiguous(),
+        None if class_weight is None else class_weight.contiguous(),
+        ignore_index,
+        smoothing,
+        reduction,
+    )

@@ -4,14 +4,18 @@ from functools import partial
 
 from fastgru.backends.gpu.stack import Stack, describe_saved
 from fastgru.backends.triton.launch import INTERPRETED
-from fastgru.backends.triton.loss import KeptLogits, Loss, linear_loss, loss_backward, loss_forward
+from fastgru.backends.triton.loss import (
+    backward_and_live_rows,
+    linear_loss,
+    loss_backward,
+    loss_forward,
+)
 from fastgru.backends.triton.products import input_gradient, project, weight_gradients
 from fastgru.backends.triton.recurrence import Recurrence, problem
 
 __all__ = [
     "INTERPRETED",
-    "KeptLogits",
-    "Loss",
+    "backward_and_live_rows",
     "describe_saved",
     "input_gradient",
     "linear_loss",

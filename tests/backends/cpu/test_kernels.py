@@ -99,11 +99,13 @@ def test_linear_loss(instruction_set, threads, layer, strides, masked, frozen):
 
 
 @pytest.mark.parametrize("classes", [3, 67, 4099])
-def test_loss(instruction_set, threads, classes):
+@pytest.mark.parametrize("weighted", [False, True])
+def test_loss(instruction_set, threads, classes, weighted):
     logits = (torch.randn(9, 7, classes) * 5).requires_grad_()
     target, lengths, exact = torch.randint(classes, (9, 7)), torch.randint(8, (9,)), double(logits)
-    loss = fastgru.masked_cross_entropy(logits, target, lengths, label_smoothing=0.1)
-    expected = stock_loss(exact, target, lengths, label_smoothing=0.1)
+    options = {"label_smoothing": 0.1, "class_weight": torch.rand(classes) if weighted else None}
+    loss = fastgru.masked_cross_entropy(logits, target, lengths, **options)
+    expected = stock_loss(exact, target, lengths, **options)
     assert_close([loss, *gradients([loss], [logits])], [expected, *gradients([expected], [exact])])
 
 

@@ -27,13 +27,13 @@ def valid_calls():
     layout = [torch.tensor([4, 0, 2]), torch.zeros(4, 3).bool(), factors, saved]
     grads = [new(4, 3, 5), new(2, 3, 6), [new(3, *w.shape) for w in weights]]
     grads += [new(2, 4, 3, 1, 6), new(2, 4, 3, 1, 6)]
-    targets = [6 - torch.arange(6), torch.tensor([3, 1]), 3, -100, 0.1, "none"]
+    targets = [6 - torch.arange(6).view(2, 3), torch.tensor([3, 1]), new(7), -100, 0.1, "none"]
     layer = [new(6, 4), new(7, 4), new(7)]
     return {
         "stack_forward": [settings, x, state, weights, *layout, output, new(2, 3, 6)],
         "stack_backward": [settings, x, weights, *layout, output, state, grads, 3],
-        "loss_forward": [new(6, 7), targets, new(19), new(6)],
-        "loss_backward": [new(6, 7), targets, new(19), new(6), new(6, 7)],
+        "loss_forward": [new(6, 7), targets, new(20), new(6)],
+        "loss_backward": [new(6, 7), targets, new(20), new(6), new(6, 7)],
         "linear_loss": [*layer, targets, new(6), new(6), *map(torch.empty_like, layer)],
     }
 

@@ -21,7 +21,8 @@ from triton.backends.compiler import GPUTarget
 from fastgru.backends import triton as backend
 from fastgru.backends.gpu import registry
 from fastgru.backends.interface import NO_MULTIPLIERS, PLAIN, Call, Form, Layout, Needs
-from fastgru.backends.triton import launch, tiles
+from fastgru.backends.loss_interface import Targets
+from fastgru.backends.triton import launch, loss, tiles
 
 CARDS = {
     80: tiles.Card(108, 163 * 1024),
@@ -84,15 +85,20 @@ def run_layer(
         stack.backward(x, *common, saved, None, None, Needs(True, True, True, groups=groups))
 
 
-def run_loss(precision, classes, smoothing):
+def run_loss(precision, classes, smoothing, weighted=False):
     logits = torch.empty(64, classes, dtype=PRECISIONS[precision][0], device=META)
     target = logits.new_empty(64, dtype=torch.int64)
-    kernel = backend.Loss((1, -100, smoothing, "mean"), META, logits.dtype)
-    with mock.patch("fastgru.backends.triton.loss.INTERPRETED", False):
-        loss, stats = kernel.forward(logits, target, None)
-    kernel.gradient(
-        logits, target, stats, loss, hidden=logits.new_empty(64, 256) if smoothing else None
-    )
+    class_weight = torch.empty(classes, device=META) if weighted else None
+    targets = Targets(target, None, class_weight, -100, smoothing, "mean")
+    with mock.patch.multiple(  # programs that record launches must not be kept
+        loss,
+        INTERPRETED=False,
+        _forward_program=loss._forward_program.__wrapped__,
+        _backward_program=loss._backward_program.__wrapped__,
+    ):
+        value, stats = loss.loss_forward(logits, targets)
+        hidden = logits.new_empty(64, 256) if smoothing else None
+        loss.backward_and_live_rows(logits, targets, stats, value, hidden)
 
 
 def run_sample(arch):
@@ -113,7 +119,7 @@ def run_sample(arch):
             run_layer(*layer)
         if arch in (89, 90):
             run_layer(*layers[arch][-1], form=EVERY_OPTION, groups=4)
-    run_loss(precision, 32000, 0.1)
+    run_loss(precision, 32000, 0.1, weighted=arch in (89, 90))
     if arch == 90:
         run_layer("stepped", "float32", 5, 13, 2, steps=3)
         run_loss("float32", 201, 0.0)
@@ -133,6 +139,7 @@ def run_all(_):
         for classes in (10, 200, 201, 1000, 32000, 50257, 256000):
             for smoothing in (0.0, 0.1):
                 run_loss(precision, classes, smoothing)
+                run_loss(precision, classes, smoothing, weighted=True)
 
 
 def describe(kernel, binary):

@@ -73,6 +73,6 @@ def test_a_binary_outlives_its_kernel(monkeypatch):
     monkeypatch.setattr(launch, "triton", mock.Mock())
     monkeypatch.setattr(launch, "_loaded", [])
     monkeypatch.setattr(launch.Kernel, "compile", compile_binary)
-    loss._kernel.__wrapped__("row_losses", torch.float32, 16, 1, True, False)._load(16)
+    loss._kernel.__wrapped__("row_losses", torch.float32, 16, 1, True, False, False)._load(16)
     gc.collect()
     assert made[0]() is not None

@@ -10,19 +10,23 @@ from fastgru.tuning.checks import relative_error
 from tests.backends.triton.test_recurrence import DEVICE, interpreted
 
 
-def compare(logits, smoothing=0.0, limit=1e-5):
+def compare(logits, smoothing=0.0, limit=1e-5, class_weight=None):
     """Six rows: row 1 is ignored, and rows 4 and 5 lie past their length."""
     classes = torch.full((6,), logits.shape[1] - 1, device=DEVICE)
     classes[1] = classes[4:] = -100
     scale = torch.rand(6, device=DEVICE)
     exact = logits.double().requires_grad_()
-    losses = F.cross_entropy(exact, classes, reduction="none", label_smoothing=smoothing)
+    weight = None if class_weight is None else class_weight.double()
+    losses = F.cross_entropy(exact, classes, weight, reduction="none", label_smoothing=smoothing)
     losses.backward(scale.double())
 
     logits[1], logits[4:], classes[5] = torch.nan, torch.inf, 2**40
-    targets = Targets(classes, torch.tensor([2**40, 1], device=DEVICE), 3, -100, smoothing, "none")
+    lengths = torch.tensor([2**40, 1], device=DEVICE)
+    targets = Targets(classes.view(2, 3), lengths, class_weight, -100, smoothing, "none")
     found, stats = backend.loss_forward(logits, targets)
-    out = backend.loss_backward(logits, targets, stats, scale, logits.is_contiguous())
+    out, _ = backend.backward_and_live_rows(
+        logits, targets, stats, scale, None, logits.is_contiguous()
+    )
     assert not found[[1, 4, 5]].any() and not out[[1, 4, 5]].any()
     assert relative_error([found], [losses.detach()]) <= 1e-5
     assert relative_error([out], [exact.grad]) <= limit
@@ -48,10 +52,10 @@ def test_strided_logits():
     compare(torch.randn(6, 43, device=DEVICE)[:, 3:])
 
 
-def test_a_large_offset_loses_no_digits():
-    compare(
-        torch.randn(6, 9001, device=DEVICE) + torch.linspace(1e4, 1e4 + 5, 9001).to(DEVICE), 0.3
-    )
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_large_offset_loses_no_digits(weighted):
+    logits = torch.randn(6, 9001, device=DEVICE) + torch.linspace(1e4, 1e4 + 5, 9001).to(DEVICE)
+    compare(logits, 0.3, class_weight=torch.rand(9001, device=DEVICE) if weighted else None)
 
 
 def test_a_leading_block_of_minus_infinity():
@@ -65,12 +69,12 @@ def test_a_leading_block_of_minus_infinity():
 def test_a_bad_target_raises(bad):
     with pytest.raises(IndexError, match=f"Target {bad} "):
         backend.loss_forward(
-            torch.zeros(2, 5), Targets(torch.tensor([0, bad]), None, 1, -100, 0.0, "sum")
+            torch.zeros(2, 5), Targets(torch.tensor([0, bad]), None, None, -100, 0.0, "sum")
         )
 
 
 def test_a_mean_over_more_rows_than_one_block():
     logits, classes = torch.randn(9001, 3, device=DEVICE), torch.randint(3, (9001,), device=DEVICE)
-    loss, _ = backend.loss_forward(logits, Targets(classes, None, 1, 2, 0.0, "mean"))
+    loss, _ = backend.loss_forward(logits, Targets(classes, None, None, 2, 0.0, "mean"))
     exact = F.cross_entropy(logits.double(), classes, ignore_index=2)
     assert relative_error([loss], [exact]) <= 1e-6
