@@ -5,7 +5,7 @@ import sys
 # `python -m fastgru run` imports this package before it hands its process over to the program. It
 # must not load torch, whose OpenMP may pin the process to one core. sys.argv[0] is "-m" until then.
 if sys.argv[:2] != ["-m", "run"] or sys.orig_argv[-len(sys.argv)] not in ("fastgru", "-mfastgru"):
-    from fastgru import functional
+    from fastgru import functional, quantization  # noqa: F401 - it registers our classes
     from fastgru.conversion import convert, revert
     from fastgru.dispatch import backend
     from fastgru.explanation import explain

@@ -37,6 +37,7 @@ EXPORTED = "the model is being exported or traced"
 INTERCEPTED = "a dispatch mode is watching PyTorch's operators"
 PLAIN = (Tensor, torch.nn.Parameter)
 _Key = torch._C.DispatchKey
+_Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
 
@@ -49,6 +50,23 @@ def constant_when_compiled(function: _Function) -> _Function:
 @constant_when_compiled
 def _exporting() -> bool:
     return is_exporting()  # when traced, torch 2.11 says yes for every compiled call
+
+
+def constant_when_exported(
+    function: Callable[..., _Result], tensor: Tensor, *sizes: int
+) -> _Result:
+    """`function(tensor, *sizes)`. Where `torch.export` takes `tensor` as a constant, this is
+    computed once for the whole export and becomes a constant too, in place of the operations."""
+    if torch.compiler.is_dynamo_compiling() or not is_exporting() or type(tensor) is not Tensor:
+        return function(tensor, *sizes)
+    if (export := torch._guards.TracingContext.try_get()) is None:  # another thread exports
+        return function(tensor, *sizes)
+    sizes = tuple(map(int, sizes))  # a symbolic size cannot be a key
+    known, key = vars(export).setdefault("_fastgru_constants", {}), (function, tensor, *sizes)
+    if key not in known:
+        with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
+            known[key] = function(tensor, *sizes)
+    return known[key]
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

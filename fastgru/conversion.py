@@ -4,7 +4,7 @@ import functools
 import types
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 from torch.nn.modules import rnn  # users may set `nn.GRU` to ours
@@ -26,31 +26,43 @@ _STOCK_STEPS = (
 )
 
 
-def _new_converted(cls: type) -> Any:
-    return object.__new__(_converted(cls))
+def with_base(cls: type, base: type) -> type:
+    """The class in which `base` takes the place of PyTorch's own class among the bases of `cls`."""
+    users, _ = vars(cls).get("_fastgru_bases", (cls, None))
+    return base if issubclass(base, users) else _derived(users, base)
 
 
 @functools.cache
+def _derived(cls: type, base: type) -> type:
+    def reduce(module: nn.Module, protocol: int) -> tuple[object, ...]:
+        return _new_derived, (cls, base), module.__getstate__()  # pickle cannot find it by name
+
+    # `base` goes between the user's class and PyTorch's, where their `super().forward` arrives.
+    bases = cls, base
+    namespace = {"__reduce_ex__": reduce, "__module__": cls.__module__, "_fastgru_bases": bases}
+    return type(cls.__name__, bases, namespace)
+
+
+def _new_derived(cls: type, base: type) -> object:
+    return object.__new__(with_base(cls, base))
+
+
+def _new_converted(cls: type) -> object:
+    """Stored pickles of a converted subclass call this."""
+    return object.__new__(_converted(cls))
+
+
 def _converted(cls: type) -> type:
-    if cls in _OURS:
-        return _OURS[cls]
     stock = next(stock for stock in _OURS if issubclass(cls, stock))
     overrides = any(
         getattr(cls, step, None) is not getattr(stock, step, None) for step in _STOCK_STEPS
     )
-    if overrides or issubclass(cls, _OURS[stock]):
-        return cls
-
-    def reduce(module: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _new_converted, (cls,), module.__getstate__()  # pickle cannot find us by name
-
-    # Ours goes between the user's class and stock, where its `super().forward` arrives.
-    namespace = {"__reduce_ex__": reduce, "__module__": cls.__module__, "_unconverted": cls}
-    return type(cls.__name__, (cls, _OURS[stock]), namespace)
+    return cls if overrides or issubclass(cls, _OURS[stock]) else with_base(cls, _OURS[stock])
 
 
 def _reverted(cls: type) -> type:
-    return _STOCK.get(cls) or vars(cls).get("_unconverted", cls)
+    users, base = vars(cls).get("_fastgru_bases", (cls, None))
+    return users if base in _STOCK else _STOCK.get(cls, cls)
 
 
 def _grus_of(model: nn.Module, function: str) -> list[nn.Module]:
@@ -59,7 +71,7 @@ def _grus_of(model: nn.Module, function: str) -> list[nn.Module]:
     return [module for module in model.modules() if isinstance(module, tuple(_OURS))]
 
 
-def _swap_class(module: nn.Module, replacement: Callable[[type], type]) -> None:
+def swap_class(module: nn.Module, replacement: Callable[[type], type]) -> None:
     cls = type(module)
     if parametrize.is_parametrized(module):
         # Removing a parametrization expects its class on top, with the module's as its base.
@@ -69,7 +81,7 @@ def _swap_class(module: nn.Module, replacement: Callable[[type], type]) -> None:
     _rebind_forward(module, cls.forward)
 
 
-def _rebind_forward(module: nn.Module, old: Callable[..., Any]) -> None:
+def _rebind_forward(module: nn.Module, old: Callable[..., object]) -> None:
     """Wrappers that put `forward` on the instance keep the old one there or in a closure."""
     stale, new = types.MethodType(old, module), types.MethodType(type(module).forward, module)
 
@@ -92,7 +104,7 @@ def convert(model: Model) -> Model:
             stacklevel=2,
         )
     for module in modules:
-        _swap_class(module, _converted)
+        swap_class(module, _converted)
     return model
 
 
@@ -100,5 +112,5 @@ def revert(model: Model) -> Model:
     """Make every GRU and cell in `model` stock, in place, unless stock lacks its options."""
     for module in _grus_of(model, "revert"):
         if not options_beyond_stock(module):
-            _swap_class(module, _reverted)
+            swap_class(module, _reverted)
     return model

@@ -1,5 +1,6 @@
 """`GRU` and `GRUCell`: stock's modules with another forward."""
 
+import warnings
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -32,31 +33,49 @@ class _Step(NamedTuple):
 _STOCK_STEP = _Step()
 
 
-def options_beyond_stock(module: object) -> dict[str, Any]:
-    pairs = zip(
-        _Step._fields, getattr(module, "_fastgru_step", _STOCK_STEP), _STOCK_STEP, strict=True
-    )
-    return {name: value for name, value, default in pairs if value != default}
+def step_of(module: object) -> _Step:
+    return _Step._make(getattr(module, "_fastgru_step", _STOCK_STEP))
+
+
+def options_beyond_stock(module: object) -> dict[str, float | str]:
+    step = step_of(module)._asdict()
+    return {name: value for name, value in step.items() if value != getattr(_STOCK_STEP, name)}
+
+
+def _is_users_subclass(module: object) -> bool:
+    """Freezing, parametrizations and FSDP derive classes too, but those are not the user's."""
+    packages = {cls.__module__.partition(".")[0] for cls in type(module).__mro__}
+    return not packages <= {"fastgru", "torch", "builtins"}
 
 
 class _BeyondStock:
     """Keeps the options apart from a subclass's own attributes, which may have the same names."""
 
-    _fastgru_step: tuple[Any, ...] = tuple(_STOCK_STEP)
+    _fastgru_step: tuple[float | str, ...] = tuple(_STOCK_STEP)
     _fastgru_names: tuple[str, ...] = ()
 
-    def _set_options(self, **options: Any) -> None:
-        own = type(self) in (GRU, GRUCell)
+    def _set_options(self, **options: float | str) -> None:
+        own = not _is_users_subclass(self)
         names = [name for name in options if own or options[name] != getattr(_STOCK_STEP, name)]
         self._fastgru_names = tuple(names)
         for name in names:
             setattr(self, name, options[name])
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in self._fastgru_names or (name in _Step._fields and type(self) in (GRU, GRUCell)):
-            step = _Step._make(self._fastgru_step)._replace(**{name: value})
+        if name in self._fastgru_names or (name in _Step._fields and not _is_users_subclass(self)):
+            step = step_of(self)._replace(**{name: value})
             check_options(Options(bias=True, **step._asdict()))
+            if isinstance(self, rnn.GRUCell) and name in ("recurrent_dropout", "zoneout") and value:
+                raise AttributeError(f"a GRUCell has no {name}; a GRU has")
             self._fastgru_step = tuple(step)
+        elif name == "qconfig" and value is None and not hasattr(self, "frozen_options"):
+            # So PyTorch marks a module whose exact class is not among those to quantize.
+            warnings.warn(
+                "quantization leaves this GRU as it is, since fastgru's classes do not count as "
+                "nn.GRU or nn.GRUCell. To quantize it, call fastgru.revert(model) first, or use "
+                "fastgru.freeze(model, torch.int8).",
+                stacklevel=2,
+            )
         super().__setattr__(name, value)
 
     def extra_repr(self) -> str:
@@ -97,7 +116,7 @@ class GRU(_BeyondStock, rnn.GRU):
         self,
         input: Tensor | PackedSequence,
         hx: Tensor | None = None,
-        *keywords: Any,  # the TorchScript ONNX exporter passes all four by position
+        *keywords: Tensor | None,  # the TorchScript ONNX exporter passes all four by position
         lengths: Lengths | None = None,
         reset: Tensor | None = None,
         decay: Tensor | None = None,
@@ -129,7 +148,7 @@ class GRUCell(_BeyondStock, rnn.GRUCell):
 # These two serve stock's modules too: a wrapper may hold our forward after `revert`.
 
 
-def describe_gru(module: Any) -> tuple[list[Tensor], OptionValues]:
+def describe_gru(module: rnn.GRU) -> tuple[list[Tensor], OptionValues]:
     """Its weights as they are now, and its options."""
     return _torch.flat_weights(module), (
         module.bias,
@@ -143,7 +162,7 @@ def describe_gru(module: Any) -> tuple[list[Tensor], OptionValues]:
     )
 
 
-def describe_cell(module: Any) -> tuple[list[Tensor], OptionValues]:
+def describe_cell(module: rnn.GRUCell) -> tuple[list[Tensor], OptionValues]:
     weights = _torch.cell_weights(module)
     if weights[2] is None or weights[3] is None:
         given = [bias for bias in weights[2:] if bias is not None]

@@ -48,14 +48,14 @@ def test_info(capsys):
 
 
 def test_bench(capsys):
-    sizes = ["--steps", "3", "--batch", "2", "--hidden", "5", "--seconds", "0.01"]
+    sizes = ["--steps", "3", "--batch", "2", "--hidden", "64", "--seconds", "0.01"]
     assert main(["bench", *sizes, "--ragged", "--bidirectional", "--device", "cpu"]) == 0
     lines = capsys.readouterr().out.splitlines()
     assert lines[0] == "cpu, float32, kernel: cpu"
     assert [line.split()[0] for line in lines[3:5]] == ["inference", "training"]
     errors = {line.split()[0]: float(line.split()[1]) for line in lines[-4:]}
     assert list(errors) == ["float32", "bfloat16", "float16", "int8"]
-    assert max(errors.values()) < 1e-5  # so small a layer stays float32
+    assert errors["float32"] < 1e-5 < errors["float16"] < errors["bfloat16"] < errors["int8"] < 2e-2
 
 
 @pytest.mark.parametrize("option", [["--steps", "0"], ["--batch", "many"], ["--device", "abacus"]])

@@ -18,13 +18,13 @@ LINES = 200
 
 
 @torch.no_grad()
-def errors(gru: nn.GRU, calls: list[tuple]) -> list[float]:
+def errors(gru: nn.GRU, frozen: nn.GRU, calls: list[tuple]) -> list[float]:
     """Of the outputs of `freeze` and of `quantize_dynamic`, relative to float32's."""
     with warnings.catch_warnings(action="ignore"):  # it is deprecated
         theirs = torch.ao.quantization.quantize_dynamic(nn.Sequential(gru), {nn.GRU})[0]
     exact, *rounded = (
         torch.cat([module(*call)[0].data.flatten() for call in calls])
-        for module in (gru, fastgru.freeze(gru, torch.int8), theirs)
+        for module in (gru, frozen, theirs)
     )
     return [float((output - exact).norm() / exact.norm()) for output in rounded]
 
@@ -45,8 +45,10 @@ def main() -> None:
     for hook in hooks:
         hook.remove()
     for gru, name in names.items():
-        ours, theirs = errors(fastgru.revert(gru).eval(), calls[gru])
+        frozen = fastgru.freeze(gru, torch.int8)
+        ours, theirs = errors(fastgru.revert(gru).eval(), frozen, calls[gru])
         print(f"{name}: int8 {ours:.2%}, quantize_dynamic {theirs:.2%}, ratio {ours / theirs:.2f}")
+        print(f"  {frozen}")
 
 
 if __name__ == "__main__":

@@ -115,10 +115,11 @@ def choose_kernel(call: Call, requested: str) -> Route:
 def choose(call: Call, tensors: Sequence[Tensor], fits_onnx: bool) -> Route:
     """The route of a GRU call on these tensors. `fits_onnx`: it has no masks and no resets."""
     if call.frozen:
-        return _choose_frozen(call, tensors)
-    if fits_onnx and _torch.exports_to_onnx() and (call.ragged or call.needs_kernel):
+        route = _choose_frozen(call, tensors)
+    elif fits_onnx and _torch.exports_to_onnx() and (call.ragged or call.needs_kernel):
         return _fall_back(_torch.EXPORTED, request.name)._replace(kind=Kind.ONNX)
-    route = _choose(call, tensors)
+    else:
+        route = _choose(call, tensors)
     if request.routes is not None:
         request.routes.append(route)
     return route

@@ -344,6 +344,23 @@ def test_an_option_that_is_set_later_counts():
         late.zoneout = 2
 
 
+@pytest.mark.parametrize("early", [False, True])
+def test_an_option_counts_under_a_parametrization(early):
+    module, expected = nn.GRU(3, 5).eval(), fastgru.GRU(3, 5, zoneout=0.5).eval()
+    expected.load_state_dict(module.state_dict())
+    steps = [fastgru.convert, partial(parametrizations.weight_norm, name="weight_hh_l0")]
+    for step in steps[:: -1 if early else 1]:
+        step(module)
+    module.zoneout = 0.5
+    assert_close(module(X), expected(X))
+
+
+@pytest.mark.parametrize("option", ["zoneout", "recurrent_dropout"])
+def test_a_cell_refuses_the_options_that_only_a_gru_has(option):
+    with pytest.raises(AttributeError, match=f"has no {option}"):
+        setattr(fastgru.GRUCell(3, 5), option, 0.5)
+
+
 def test_tf32_stays_off_where_nvidias_variable_says_so(monkeypatch, request):
     flags, call = torch.backends.cudnn.rnn, (torch.device("cuda"), torch.float32, False)
     request.addfinalizer(partial(setattr, flags, "fp32_precision", flags.fp32_precision))

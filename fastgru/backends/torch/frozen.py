@@ -1,19 +1,26 @@
 """A frozen GRU in plain tensor operations, for where the C++ kernel cannot run."""
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
+from fastgru import _torch
 from fastgru.backends.cpu.strips import LARGEST_BYTE, unpack
-from fastgru.backends.interface import Call, Layout, Multipliers
-from fastgru.backends.torch import reference
+from fastgru.backends.interface import PLAIN, Call, Layout, Multipliers
+from fastgru.backends.torch import reference, stock
 
 
 def rounded_to_bytes(rows: Tensor) -> Tensor:
     """What `quantize` in csrc/cpu/frozen.h leaves of each row."""
     scale = rows.abs().amax(-1, keepdim=True).clamp(1e-30, 1e30) / LARGEST_BYTE
     return (rows * scale.reciprocal()).clamp(-LARGEST_BYTE, LARGEST_BYTE).round() * scale
+
+
+def _weight_and_bias(strips: Tensor, hidden: int, inputs: int) -> tuple[Tensor, Tensor]:
+    stored = unpack(strips, hidden, inputs)
+    return stored.dequantized(), stored.bias
 
 
 def stack(
@@ -28,17 +35,29 @@ def stack(
     if torch.jit.is_tracing():
         raise RuntimeError("a frozen GRU cannot be traced; use torch.export, or trace the original")
     plain, roundings = [], []
-    for index, depth in enumerate(call.input_sizes):
-        pair = (
-            unpack(weights[2 * index], call.hidden, depth),
-            unpack(weights[2 * index + 1], call.hidden, call.hidden),
-        )
-        plain += [*(stored.dequantized() for stored in pair), *(stored.bias for stored in pair)]
+    for ih, hh, inputs in zip(weights[::2], weights[1::2], call.input_sizes, strict=True):
+        w_ih, b_ih = _torch.constant_when_exported(_weight_and_bias, ih, call.hidden, inputs)
+        w_hh, b_hh = _torch.constant_when_exported(_weight_and_bias, hh, call.hidden, call.hidden)
+        plain += [w_ih, w_hh, b_ih, b_hh]
         of_x, of_state = (
-            reference.unchanged if stored.scale is None else rounded_to_bytes for stored in pair
+            rounded_to_bytes if strips.dtype is torch.int8 else reference.unchanged
+            for strips in (ih, hh)
         )
         roundings.append(reference.Rounding(of_x, of_state))
-    with torch.autocast("cpu", enabled=False):
-        return reference.stack(
-            call._replace(bias=True), x, h0, plain, layout, multipliers, roundings
-        )
+    fits_stock = (
+        call.form == PLAIN
+        and layout.lengths is None
+        and layout.reset is None
+        and all(strips.dtype is not torch.int8 for strips in weights)
+    )
+    with (
+        torch.autocast("cpu", enabled=False) if _torch.any_autocast() else contextlib.nullcontext()
+    ):
+        if not fits_stock or _torch.in_transform():
+            call = call._replace(bias=True)
+            return reference.stack(call, x, h0, plain, layout, multipliers, roundings)
+        h0 = x.new_zeros(call.state_shape) if h0 is None else h0
+        if call.cell:
+            return torch.gru_cell(x, h0, *plain), None
+        settings = stock.Settings(True, call.layers, 0.0, False, call.directions == 2)
+        return stock.gru(x, h0, plain, settings, False, None, None)

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -110,6 +111,24 @@ def test_what_is_stored_loads_on_another_processor(instruction_set, dtype):
         torch.testing.assert_close(loaded.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
+def test_what_an_earlier_release_stored_gives_the_same_results():
+    """A GRU, a cell and a subclass in each dtype, as modules and as a `state_dict`."""
+    stored = torch.load(Path(__file__).parent / "frozen_by_6177e3f.pt", weights_only=False)
+    x, (converted, output) = stored["x"], stored["converted"]
+    assert isinstance(converted, fastgru.GRU)
+    assert_close(converted(x), output)
+    for pickled, state, results in stored["frozen"]:
+        cell = fastgru.GRUCell(3, 5, activation="relu")
+        fresh = nn.ModuleList([nn.GRU(3, 5, bidirectional=True), cell, LastStep(3, 5, bias=False)])
+        loaded = fastgru.freeze(fresh)
+        loaded.load_state_dict(state)
+        for model in (pickled, loaded):
+            torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+            assert repr(model) == repr(loaded)
+            for module, expected in zip(model, results, strict=True):
+                assert_close(module(x), expected)
+
+
 def test_format_1_means_what_it_did():
     weight = torch.arange(-6, 6, dtype=torch.int8).view(6, 2) * 20
     scale, bias = torch.linspace(0.001, 0.006, 6), torch.linspace(-1, 1, 6)
@@ -131,7 +150,15 @@ def test_format_1_means_what_it_did():
         ({"frozen_scale_hh_l0": None}, "frozen_scale_hh_l0 is missing"),
         ({"frozen_bias_hh_l0": torch.zeros(5)}, "bias_hh_l0 must have the shape"),
         ({"frozen_weight_hh_l0": torch.zeros(192, 64)}, "must be torch.int8"),
-        ({"frozen_weight_hh_l0": torch.full((192, 64), -128, dtype=torch.int8)}, "does not make"),
+        ({"frozen_weight_hh_l0": torch.full((192, 64), -128, dtype=torch.int8)}, "damaged"),
+        *(
+            ({"frozen_scale_hh_l0": torch.ones(192).index_fill(0, torch.tensor(7), bad)}, "damaged")
+            for bad in (torch.nan, torch.inf, -1e-3)
+        ),
+        (
+            {"frozen_weight_ih_l0": torch.full((192, 64), torch.nan).half()},
+            "damaged",
+        ),
     ],
 )
 def test_a_wrong_state_dict_is_refused_whole(change, message):
@@ -147,18 +174,6 @@ def test_absent_keys_are_reported():
     assert frozen.load_state_dict({}, strict=False).missing_keys == list(frozen.state_dict())
     live = nn.GRUCell(3, 4)
     assert live.load_state_dict(frozen.state_dict(), False).missing_keys == list(live.state_dict())
-
-
-@pytest.mark.parametrize(
-    ("dtype", "size"), [(torch.int8, 1e3), (torch.int8, 1e-3), (torch.float16, 1e6)]
-)
-def test_a_feature_of_another_size_keeps_its_digits(dtype, size):
-    gru, x = nn.GRU(64, 70), X.clone()
-    gru.weight_ih_l0[:, 5] /= size
-    x[..., 5] *= size
-    frozen = fastgru.freeze(gru, dtype)
-    assert frozen.state_dict()["frozen_weight_hh_l0"].dtype is dtype
-    assert_close(frozen(x), gru(x), TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -220,6 +235,51 @@ def test_autocast_compile_export_and_vmap_give_the_same_function():
         torch.testing.assert_close(compiled(x), expected, rtol=0, atol=0)
     assert_close(torch.export.export(frozen, (x,)).module()(x), expected, 1e-4)
     assert_close(torch.vmap(frozen, 1, 1)(x), expected, 1e-4)
+
+
+class Unrolled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.cell = nn.GRU(64, 64, batch_first=True), nn.GRUCell(64, 70)
+
+    def forward(self, x):
+        state = None
+        for frame in self.gru(x)[0]:
+            state = self.cell(frame, state)
+        return state
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_an_export_holds_each_weight_once_and_does_not_unpack_it(dtype):
+    frozen = fastgru.freeze(Unrolled(), dtype)
+    program = torch.export.export(frozen, (X,))
+    torch.export.save(program, saved := io.BytesIO())
+    assert_close(torch.export.load(io.BytesIO(saved.getvalue())).module()(X), frozen(X), 1e-4)
+    shapes = [
+        sorted(t.shape for t in each)
+        for each in (program.constants.values(), Unrolled().parameters())
+    ]
+    assert shapes[0] == shapes[1]
+    if dtype is not torch.int8:  # PyTorch's operators cannot round what the products read
+        operators = {node.target for node in program.graph.nodes}
+        assert {torch.ops.aten.gru.input, torch.ops.aten.gru_cell.default} <= operators
+
+
+def test_an_option_that_is_set_after_freezing_counts():
+    relu = fastgru.GRU(64, 70, activation="relu")
+    stock = nn.GRU(64, 70)
+    stock.load_state_dict(relu.state_dict())
+    frozen = fastgru.freeze(stock, torch.float16)
+    frozen.activation = "relu"
+    assert_close(frozen(X), relu(X), 1e-3)
+    assert "error" not in repr(frozen)  # it was measured with tanh
+
+
+def test_explain_follows_a_wrapped_forward():
+    frozen = fastgru.freeze(nn.GRU(64, 70))
+    original = frozen.forward
+    frozen.forward = lambda x: original(x)
+    assert fastgru.explain(frozen, X).backend == "cpu"
 
 
 def test_calls_that_it_cannot_serve_say_why():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import fastgru
-from fastgru import freezing
+from fastgru.freezing import precision
 from tests.oracle import Case, assert_close, check_gru
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
@@ -19,6 +19,12 @@ SIZES = {  # batch, input, hidden
     "three rows, few inputs": (3, 5, 64),
     "many rows": (43, 70, 83),
 }
+
+
+@pytest.fixture(autouse=True)
+def unchecked(monkeypatch):
+    """Or `freeze` would take a faulty kernel's error for rounding, and avoid that kernel."""
+    monkeypatch.setattr(precision, "_outputs", lambda strips, probe: torch.ones(1, 1, 1))
 
 
 def on_both(module, *arguments, **keywords):
@@ -102,7 +108,7 @@ def test_nan_stays_in_its_row_and_infinity_is_finite(instruction_set, dot_produc
 )
 @given(st.data())
 def test_drawn_cases(instruction_set, dot_products, monkeypatch, data):
-    monkeypatch.setattr(freezing, "_FEWEST_WEIGHTS", 0)
+    monkeypatch.setattr(precision, "_FEWEST_WEIGHTS", 0)
     draw = data.draw
     torch.manual_seed(draw(st.integers(0, 999)))
     steps, batch, features, hidden = (draw(st.integers(1, most)) for most in (6, 21, 99, 150))

@@ -53,8 +53,9 @@ def test_scan_and_loss(driver, sizes, threads):
 @pytest.mark.parametrize(("processor", "dots"), [("max", 1), ("cortex-a53", 0)])
 def test_frozen_step(driver, monkeypatch, sizes, dtype, processor, dots):
     batch, features, hidden = sizes
-    monkeypatch.setattr(cpu, "lanes", lambda: 4)
     cell = fastgru.freeze(nn.GRUCell(features, hidden), dtype)
+    monkeypatch.setattr(cpu, "lanes", lambda: 4)
+    cell.load_state_dict(cell.state_dict())  # packs it for NEON
     x, h = torch.randn(batch, features), torch.randn(batch, hidden)
     given = b"".join(t.view(torch.uint8).numpy().tobytes() for t in (x, h, *cell.strips))
     command = [

@@ -1,0 +1,128 @@
+"""The input on which `freeze` checks a GRU: silence, and noise or what an example feeds it."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import rnn
+from torch.nn.utils.rnn import PackedSequence
+
+from fastgru.conversion import swap_class, with_base
+from fastgru.gru.arguments import Options, PerStep, per_step_of
+from fastgru.gru.layout import Lengths
+from fastgru.modules import GRU, GRUCell
+
+STEPS = 256  # a check runs for at least so many, since a recurrence can amplify rounding slowly
+_QUIET = 1 / 16
+
+
+class Arguments(NamedTuple):
+    """Those of one call, on the CPU."""
+
+    input: Tensor | PackedSequence
+    hx: Tensor
+    lengths: Tensor | None = None
+    per_step: PerStep | None = None
+
+
+class Probe(NamedTuple):
+    """Calls that run in turn."""
+
+    options: Options
+    calls: list[Arguments]
+    signals: int = 1  # if more, each is one row of the batch, and is judged by itself
+    silent_row: int | None = None
+
+
+def probes_of(options: Options, weight_ih: Tensor, calls: list[Arguments] | None) -> list[Probe]:
+    """Silence, and the example's calls. Without any: noise of variance 1, and loud and quiet noise.
+
+    A feature that is 1,000 times as large as the others has weights that are as much smaller. So
+    the loud noise lets every feature contribute equally to products of variance 1.
+    """
+    features, hidden = weight_ih.shape[1], len(weight_ih) // 3
+    if calls:  # an example seldom holds the pauses that real use does
+        return [_noise(options, hidden, weight_ih.new_zeros(1, features)), Probe(options, calls)]
+    loud = (weight_ih.double().square().mean(0) * features).rsqrt().float().nan_to_num(0, 0)
+    levels = [torch.zeros_like(loud), torch.ones_like(loud), loud, loud * _QUIET]
+    return [_noise(options, hidden, torch.stack(levels))]
+
+
+def _noise(options: Options, hidden: int, levels: Tensor) -> Probe:
+    """A signal for each row of `levels`, the features' standard deviations. The first is silent."""
+    # Unlike normal noise, uniform noise has the same bits on every processor.
+    generator = torch.Generator("cpu").manual_seed(0)
+    uniform = levels.new_empty(STEPS, *levels.shape).uniform_(generator=generator)
+    state = levels.new_zeros(options.layers * (1 + options.bidirectional), len(levels), hidden)
+    calls = [Arguments((2 * uniform - 1) * 3**0.5 * levels, state)]
+    return Probe(options._replace(cell=False, batch_first=False), calls, len(levels), silent_row=0)
+
+
+def calls_of_example(
+    model: nn.Module, names: Iterable[str], example: object
+) -> dict[str, list[Arguments]]:
+    """The calls that each of the named GRUs gets. This alters `model`, so pass a copy."""
+    calls: dict[str, list[Arguments]] = {}
+    for name in names:
+        module = model.get_submodule(name)
+        base = _RecordingGRU if isinstance(module, rnn.GRU) else _RecordingCell
+        swap_class(module, partial(with_base, base=base))
+        vars(module)["_recorded"] = calls[name] = []
+    model.eval()
+    with torch.random.fork_rng({weight.device for weight in model.parameters() if weight.is_cuda}):
+        torch.default_generator.manual_seed(0)  # for a model that samples even in evaluation
+        if isinstance(example, Mapping):
+            model(**example)
+        elif isinstance(example, tuple) and not isinstance(example, PackedSequence):
+            model(*example)
+        else:
+            model(example)
+    return calls
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    """A copy for a frozen GRU to read, since the model may go on to overwrite the original."""
+    return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True)
+
+
+class _RecordingGRU(GRU):
+    _recorded: list[Arguments]
+
+    def forward(  # type: ignore[override]
+        self,
+        input: Tensor | PackedSequence,
+        hx: Tensor | None = None,
+        *,
+        lengths: Lengths | None = None,
+        reset: Tensor | None = None,
+        decay: Tensor | None = None,
+        hold: Tensor | None = None,
+    ) -> tuple[Tensor | PackedSequence, Tensor]:
+        output, h_n = super().forward(
+            input, hx, lengths=lengths, reset=reset, decay=decay, hold=hold
+        )
+        per_step = per_step_of(input, reset, decay, hold)
+        arguments = Arguments(
+            _kept(input)
+            if isinstance(input, Tensor)
+            else PackedSequence._make(t if t is None else _kept(t) for t in input),
+            _kept(torch.zeros_like(h_n) if hx is None else hx),
+            None if lengths is None else _kept(torch.as_tensor(lengths)),
+            per_step and PerStep._make(t if t is None else _kept(t) for t in per_step),
+        )
+        if h_n.numel():
+            self._recorded.append(arguments)
+        return output, h_n
+
+
+class _RecordingCell(GRUCell):
+    _recorded: list[Arguments]
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
+        state = super().forward(input, hx)
+        if state.numel():
+            start = torch.zeros_like(state) if hx is None else hx
+            self._recorded.append(Arguments(_kept(input), _kept(start)))
+        return state
