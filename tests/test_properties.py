@@ -128,6 +128,7 @@ def test_loss(backend, device, vary_cpu):
             "ignore_index": data.draw(st.sampled_from([-100, 0, 1])),
             "label_smoothing": data.draw(st.sampled_from([0.0, 0.1, 1.0])),
             "reduction": data.draw(st.sampled_from(["mean", "sum", "none"])),
+            "class_weight": torch.rand(classes).to(device) if data.draw(st.booleans()) else None,
         }
         loss = fastgru.masked_cross_entropy(logits, target.to(device), **options)
         expected = stock_loss(exact, target, **options)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastgru import _torch
+from fastgru import _snapshots, _torch
 from fastgru.backends.interface import NO_MULTIPLIERS, Call, Layout, Multipliers, Needs
 from fastgru.backends.torch import reference
 from fastgru.gru.arguments import PerStep
@@ -87,21 +87,21 @@ class _Stack(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         if _torch.hooks_saved_tensors():  # then autograd checks nothing, and must be given all
             kept = [t.clone() if t is not None and t.is_inference() else t for t in inputs]
-            ctx.save_for_backward(saved, *factors, *kept)
-            ctx.held = (layout, None, [], [])
+            ctx.save_for_backward(saved, *factors, *_snapshots.views(kept))
+            ctx.held = (layout, None, None, [], [])
         else:
             ctx.save_for_backward(saved, *factors, *compress(inputs, checked))
-            ctx.held = (layout, inputs, watched, _torch.versions(watched))
+            ctx.held = (layout, inputs, _snapshots.take(inputs), watched, _torch.versions(watched))
         return plan.stack.forward(inputs[0], inputs[1], inputs[2:], layout, multipliers, saved)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         plan, (saved, *tensors) = ctx.plan, ctx.saved_tensors
-        (layout, inputs, watched, versions), saving = ctx.held, plan.saving
+        (layout, originals, snapshots, watched, versions), saving = ctx.held, plan.saving
         if not _torch.retains_graph():
             ctx.held = None  # as autograd lets go of what it holds
         factors = tensors[: len(ctx.needs_input_grad) - 1 - len(saving.checked)]
-        x, _, *weights = inputs = inputs or tensors[len(factors) :]
+        x, _, *weights = inputs = snapshots or tensors[len(factors) :]
 
         if _torch.needs_reference(grads):
             if versions != _torch.versions(watched):
@@ -109,6 +109,8 @@ class _Stack(torch.autograd.Function):
                     "a GRU input or weight needed for a higher-order gradient has been modified "
                     "by an inplace operation"
                 )
+            if originals:
+                inputs = _snapshots.reconnect(inputs, originals, ctx.next_functions)
             return None, *_second_order(ctx, layout, inputs, factors, grads)
 
         multipliers = Multipliers(*factors) if factors else NO_MULTIPLIERS

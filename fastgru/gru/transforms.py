@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgru import _torch
+from fastgru import _snapshots, _torch
 from fastgru.backends.interface import Call, Layout, Multipliers, Needs
 from fastgru.gru import operands as flat
 from fastgru.gru.operands import DIFFERENTIABLE, SINGLE, Operands, Settings
@@ -39,7 +39,8 @@ def stack(
 ) -> tuple[Tensor, Tensor | None]:
     tensors = Operands.of(x, h0, weights, layout, multipliers).flat()
     training = any(tensor is not None and _torch.takes_gradient(tensor) for tensor in tensors)
-    output, h_n, _ = _Forward.apply(Settings.of(call, training), *tensors)
+    given = _snapshots.views(tensors) if training else tensors
+    output, h_n, _ = _Forward.apply(Settings.of(call, training), *given)
     return output, None if call.cell else h_n
 
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fastgru import _torch
+from fastgru import _snapshots, _torch
 from fastgru.backends.loss_interface import Targets
 from fastgru.backends.torch import loss as stock_loss
 from fastgru.backends.torch import reference
@@ -38,8 +38,9 @@ class Passes(Protocol):
 class Context(Protocol):
     """Autograd's `ctx`, with what `save` adds to it."""
 
-    held: tuple[Passes, int, tuple[int, float, str], bool]
+    held: tuple[Passes, int, int, tuple[int, float, str], bool]
     needs_input_grad: tuple[bool, ...]
+    next_functions: tuple[tuple[torch.autograd.graph.Node | None, int], ...]
     saved_tensors: tuple[Tensor, ...]
     save_for_backward: Callable[..., None]
     set_materialize_grads: Callable[[bool], None]
@@ -68,22 +69,30 @@ def save(
     ctx: Context, passes: Passes, targets: Targets, inputs: Tensors, kept: Tensors, eager: bool
 ) -> None:
     classes, lengths, class_weight, ignore_index, smoothing, reduction = targets
-    ctx.held = passes, len(inputs), (ignore_index, smoothing, reduction), eager
+    given: Tensors = (classes, class_weight, *inputs)
+    originals: Tensors = ()
+    if eager and _torch.hooks_saved_tensors():
+        given = _snapshots.views(given)
+    elif eager:  # autograd checks the originals for edits in place
+        given, originals = _snapshots.take(given), given
+    ctx.held = passes, len(inputs), len(kept), (ignore_index, smoothing, reduction), eager
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(classes, lengths, class_weight, *inputs, *kept)
+    ctx.save_for_backward(lengths, *given, *kept, *originals)
 
 
 def differentiate(
     ctx: Context, grad: Tensor | None, *_: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     """The inputs are the first arguments, of the node and of the operators."""
-    (passes, count, options, eager), needs = ctx.held, ctx.needs_input_grad
-    classes, lengths, class_weight, *saved = ctx.saved_tensors
+    (passes, count, kept_count, options, eager), needs = ctx.held, ctx.needs_input_grad
+    lengths, classes, class_weight, *saved = ctx.saved_tensors
     targets = Targets(classes, lengths, class_weight, *options)
-    inputs, kept = saved[:count], saved[count:]
+    inputs, kept = saved[:count], saved[count : count + kept_count]
     if grad is None:
         grads: Tensors = ()
     elif _torch.needs_reference((grad,)) if eager else torch.is_grad_enabled():
+        if originals := saved[count + kept_count :]:
+            inputs = _snapshots.reconnect(inputs, originals[-count:], ctx.next_functions)
         grads = reference.gradients(lambda *own: [by_stock(targets, own)], inputs, [grad])
     else:
         grads = passes.backward(targets, inputs, kept, grad, needs[:count])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from fastgru import _snapshots
 from fastgru.backends.torch import reference
 
 
@@ -54,7 +55,7 @@ class SecondOrder(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.recompute = recompute
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*inputs)
+        ctx.save_for_backward(*_snapshots.views(inputs))
         return output.detach(), h_n.detach()
 
     @staticmethod
