@@ -85,7 +85,7 @@ def _parser() -> ArgumentParser:
 
     command(commands.train, _add_corpus, _add_run, _add_layout, _add_device, _add_settings)
 
-    translate = command(commands.translate, _add_model, _add_encoding, _add_device)
+    translate = command(commands.translate, _add_model, _add_layout, _add_device)
     translate.add_argument("file", nargs="?", metavar="FILE", help="default: standard input")
     translate.add_argument(
         "--attention", type=Path, metavar="PICTURE", help="draw the first sentence's heat map"
@@ -99,7 +99,12 @@ def _parser() -> ArgumentParser:
     evaluate.add_argument("--json", action="store_true", help="print the scores as JSON")
 
     inspect = command(commands.inspect, _add_corpus, _add_layout)
-    inspect.add_argument("--pairs", action="store_true", help="print only the pairs, as read")
+    inspect.add_argument(
+        "--pairs",
+        action="store_true",
+        help="print only the pairs, as read. Not meant for a spreadsheet, which would run text "
+        "that begins with = as a formula",
+    )
     return parser
 
 
@@ -115,7 +120,7 @@ def _positive(kind: type) -> Callable[[str], Any]:
 def _two_columns(text: str) -> tuple[str, ...]:
     columns = tuple(column.strip() for column in text.split(","))
     if len(columns) != 2:
-        raise ArgumentTypeError(f"takes two numbers or names, as in 2,1, not {text}")
+        raise ArgumentTypeError(f"takes two numbers or names, as in 2,1 or 1+3,2, not {text}")
     return columns
 
 
@@ -125,19 +130,21 @@ def _add_corpus(parser: ArgumentParser) -> None:
     add("target_file", nargs="?", metavar="TARGET_FILE", help="their translations, line by line")
 
 
-def _add_encoding(parser: Any) -> None:
-    parser.add_argument("--encoding", default="utf-8", help="of the input (default: utf-8)")
-
-
 def _add_layout(parser: ArgumentParser) -> None:
-    group = parser.add_argument_group("reading the corpus")
+    group = parser.add_argument_group("reading the input")
     add = group.add_argument
-    add("--columns", type=_two_columns, metavar="S,T", help="numbers or names (default: 1,2)")
+    add(
+        "--columns",
+        type=_two_columns,
+        metavar="S,T",
+        help="source and target, by number, name or language; 1+3,2 joins columns. A model "
+        "remembers them (default: as the model or the header says, else 1,2)",
+    )
     add("--header", action=BooleanOptionalAction, help="whether the first row names the columns")
     add("--delimiter", choices=DELIMITERS, help="default: tab, or what a .csv file uses")
     add("--quotes", action=BooleanOptionalAction, help="whether cells are quoted as in CSV")
     add("--sheet", metavar="NAME", help="of a workbook that has several")
-    _add_encoding(group)
+    add("--encoding", default="utf-8", help="of the input (default: utf-8)")
 
 
 def _add_device(parser: ArgumentParser) -> None:

@@ -8,16 +8,14 @@ import os
 import sys
 import warnings
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from seq2seq.messages import NOTES, InputError, note, require, show
+from seq2seq.messages import InputError, note, require, show
 from seq2seq.settings import PRESETS, Settings, check_search
-from seq2seq.text import MAX_PARAGRAPH, MAX_SENTENCE, Pair
-from seq2seq.text.corpus import read_corpus
-from seq2seq.text.files import line_groups
+from seq2seq.sources import source_lines
+from seq2seq.text import MAX_PARAGRAPH, MAX_SENTENCE
+from seq2seq.text.corpus import Corpus, read_corpus
 from seq2seq.text.tables import Layout
 
 if TYPE_CHECKING:
@@ -36,8 +34,13 @@ def demo(arguments: Namespace) -> None:
 
 def train(arguments: Namespace) -> None:
     """Train a translator on a corpus of pairs."""
-    pairs = _read_pairs(_corpus_files(arguments), arguments, show_first=True)
-    valid = _read_pairs(arguments.valid, arguments) if arguments.valid else None
+    columns = None
+    if arguments.resume or arguments.parent:
+        from seq2seq.folder import remembered_columns
+
+        columns = remembered_columns(arguments.out if arguments.resume else None, arguments.parent)
+    corpus = _read(_corpus_files(arguments), arguments, columns, show_first=True)
+    valid = _read(arguments.valid, arguments, columns).pairs if arguments.valid else None
     from seq2seq.folder import Folder
     from seq2seq.training.run import carry_out
     from seq2seq.training.start import Request
@@ -46,8 +49,9 @@ def train(arguments: Namespace) -> None:
     given = {name: value for name, value in options.items() if value is not None}
     request = Request(
         Folder(arguments.out),
-        pairs,
+        corpus.pairs,
         valid=valid,
+        columns=corpus.columns,
         options=PRESETS[arguments.preset] | given,
         epochs=arguments.epochs,
         minutes=arguments.minutes,
@@ -73,7 +77,7 @@ def translate(arguments: Namespace) -> None:
         check_picture_path(picture)
     file = None if arguments.file == "-" else arguments.file
     name, done = file or "standard input", 0
-    for lines in _arriving_lines(file, name, arguments.encoding):
+    for lines in source_lines(file, name, _layout(arguments), translator.columns):
         bad = None
         try:
             results = translator.n_best(lines, count, *search)
@@ -99,10 +103,11 @@ def evaluate(arguments: Namespace) -> None:
     """Score a model by BLEU, chrF, exact match and edit rate, against all references."""
     search = arguments.beam, arguments.length_penalty
     check_search(1, *search)
-    pairs = _read_pairs(_corpus_files(arguments), arguments, longest=MAX_PARAGRAPH)
+    translator = _load(arguments)
+    pairs = _read(_corpus_files(arguments), arguments, translator.columns, MAX_PARAGRAPH).pairs
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: note(str(message))
-        scores = _load(arguments).evaluate(pairs, *search, arguments.lowercase)
+        scores = translator.evaluate(pairs, *search, arguments.lowercase)
     if arguments.json:
         show(json.dumps(scores, indent=2))
     else:
@@ -113,7 +118,7 @@ def evaluate(arguments: Namespace) -> None:
 def inspect(arguments: Namespace) -> None:
     """Show what is read from a corpus, and what is skipped and why."""
     if arguments.pairs:
-        for pair in _read_pairs(_corpus_files(arguments), arguments):
+        for pair in _read(_corpus_files(arguments), arguments):
             show("\t".join(pair))
         return
     corpus = read_corpus(_corpus_files(arguments), _layout(arguments))
@@ -134,13 +139,17 @@ def _corpus_files(arguments: Namespace) -> list[str]:
     return [file for file in (arguments.corpus, arguments.target_file) if file is not None]
 
 
-def _read_pairs(
-    files: list[str], arguments: Namespace, longest: int = MAX_SENTENCE, show_first: bool = False
-) -> list[Pair]:
-    corpus = read_corpus(files, _layout(arguments), longest)
+def _read(
+    files: list[str],
+    arguments: Namespace,
+    remembered: tuple[str, str] | None = None,
+    longest: int = MAX_SENTENCE,
+    show_first: bool = False,
+) -> Corpus:
+    corpus = read_corpus(files, _layout(arguments), longest, remembered)
     if os.environ.get("RANK", "0") == "0":  # once, under torchrun
         note(f"{corpus.summary()}\n{corpus.first_pairs()}" if show_first else corpus.summary())
-    return corpus.pairs
+    return corpus
 
 
 def _load(arguments: Namespace) -> "Translator":
@@ -157,14 +166,3 @@ def _as_json(line: str, hypotheses: "list[Hypothesis]") -> str:
     record = json.dumps({"source": line.strip(), "hypotheses": ranked}, ensure_ascii=False)
     # Some readers of JSON Lines also end a line at these.
     return record.translate({mark: f"\\u{mark:04x}" for mark in (0x85, 0x2028, 0x2029)})
-
-
-def _arriving_lines(file: str | None, name: str, encoding: str) -> Iterator[list[str]]:
-    """Groups of lines. On a terminal, each follows a prompt."""
-    stream: Any
-    with open(file, "rb") if file else nullcontext(sys.stdin.buffer) as stream:
-        prompt = "> " if stream.isatty() else ""
-        NOTES.write(prompt)
-        for lines in line_groups(stream, name, encoding, MAX_PARAGRAPH):
-            yield lines
-            NOTES.write(prompt if lines else prompt and "\n")

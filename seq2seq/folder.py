@@ -15,6 +15,7 @@ from torch import Tensor
 from seq2seq.messages import InputError
 from seq2seq.settings import MAX_WEIGHTS, Settings
 from seq2seq.text.codec import Codec
+from seq2seq.text.tables import Layout
 
 FORMAT = 2
 _NOT_IN_FORMAT_1: dict[str, Any] = {
@@ -32,6 +33,8 @@ class Config(NamedTuple):
     """The SHA-256 of each tokeniser's file."""
     seal: str | None
     """A digest of all this, which the weights' checksum includes. None in format 1."""
+    columns: tuple[str, str] | None = None
+    """The --columns that the corpus was read with."""
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -118,11 +121,12 @@ class Folder:
     def _has_trained(self) -> bool:
         return self.checkpoint.exists() and bool(self.read_tensors(self.checkpoint)[0]["steps"])
 
-    def create(self, settings: Settings, codec: Codec) -> None:
+    def create(self, settings: Settings, codec: Codec, columns: tuple[str, str] | None) -> None:
         self.checkpoint.unlink(missing_ok=True)
         texts = dict(zip(Codec.file_names(settings), codec.to_bytes(), strict=True))
         digests = {name: _sha256(content) for name, content in texts.items()}
         config = {"format": FORMAT, "settings": asdict(settings), "sha256": digests}
+        config |= {"columns": columns} if columns else {}
         write_atomically(self.config, json.dumps(config, indent=2).encode() + b"\n")
         for name, content in texts.items():
             write_atomically(self.path / name, content)
@@ -138,14 +142,15 @@ class Folder:
                 return Config(Settings(**stored, **since), {}, None)
             if config["format"] <= FORMAT:
                 seal = _sha256(json.dumps(config, sort_keys=True).encode())
-                return Config(Settings(**config["settings"]), dict(config["sha256"]), seal)
+                columns = Layout(config.get("columns")).columns
+                return Config(Settings(**config["settings"]), dict(config["sha256"]), seal, columns)
         raise InputError(
             f"{self.path} has format {config['format']}, and this release reads up to format "
             f"{FORMAT}: upgrade fastgru"
         )
 
     def read_codec(self) -> Codec:
-        settings, digests, seal = self.read_config()
+        settings, digests, seal, _ = self.read_config()
         parts: list[Any] = []
         for index, name in enumerate(Codec.file_names(settings)):
             with reading(self.path / name):
@@ -184,6 +189,12 @@ class Folder:
                 f"{self.config} is damaged or changed since {path} was saved: undo any edit"
             )
         return tensors, facts
+
+
+def remembered_columns(*folders: str | Path | None) -> tuple[str, str] | None:
+    """The --columns of the first of these folders in which training has started."""
+    started = [Folder(path) for path in folders if path and Folder(path).config.exists()]
+    return started[0].read_config().columns if started else None
 
 
 def _looks_trained(name: str, tensor: Tensor) -> bool:

@@ -65,20 +65,23 @@ class Translator:
         self.settings, self.codec, self.device = settings, codec, device
         self.source, self.target, self.split = codec.source, codec.target, settings.split
         self.model = build_model(settings, codec).to(device)
+        self.columns: tuple[str, str] | None = None
+        """The --columns that its corpus was read with."""
 
     @classmethod
     def load(cls, path: str | Path, device: str | torch.device | None = None) -> Self:
         """Open a model folder, on a GPU if there is one. No code in the folder is run."""
         require("regex", "safetensors", "sentencepiece", "sentencex")
         folder, device = Folder(path), choose_device(device)
-        settings, codec = folder.read_config().settings, folder.read_codec()
+        config, codec = folder.read_config(), folder.read_codec()
         if not folder.model.exists():
             remedy = "train --resume restores it" if folder.checkpoint.exists() else "train one"
             raise InputError(f"{path} holds no {folder.model.name}: {remedy}")
         weights, _ = folder.read_tensors(folder.model)
         with reading(folder.model), torch.random.fork_rng(devices=[]):  # initial weights are unused
-            translator = cls(settings, codec, device)
+            translator = cls(config.settings, codec, device)
             translator.model.load_state_dict(weights)
+        translator.columns = config.columns
         return translator
 
     def translate(
@@ -123,7 +126,7 @@ class Translator:
         lowercase: bool = False,
     ) -> dict[str, Any]:
         """BLEU, chrF, exact match and edit rate, against all references of each source."""
-        corpus = as_corpus(pairs, MAX_PARAGRAPH)
+        corpus = as_corpus(pairs, MAX_PARAGRAPH, self.columns)
         if corpus.skipped:
             warnings.warn(corpus.summary(), stacklevel=2)
         references = references_by_source(corpus.pairs)

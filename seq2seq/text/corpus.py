@@ -3,11 +3,12 @@
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from seq2seq.messages import InputError
-from seq2seq.text import MAX_SENTENCE, Pair, clean, columns, files, is_text, sample, tables
+from seq2seq.text import MAX_SENTENCE, Pair, clean, files, is_text, tables
+from seq2seq.text.columns import Columns, joined
 from seq2seq.text.formats import READERS
 from seq2seq.text.tables import Layout, Table
 
@@ -16,7 +17,6 @@ Pairs = str | Path | Iterable[Pair]
 
 _LINE_NUMBERS_SHOWN = 10
 _PAIRS_SHOWN = 3
-_UNREAD = {".7z", ".arrow", ".docx", ".ods", ".parquet", ".pdf", ".tar", ".tgz", ".xls", ".zip"}
 
 
 @dataclass
@@ -25,12 +25,16 @@ class Corpus:
     pairs: list[Pair] = field(default_factory=list)
     skipped: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     """Line numbers by reason."""
+    sides: str = ""
+    """Which columns were taken, in words."""
+    columns: tuple[str, str] | None = None
+    """The --columns that it was read with, which a model remembers."""
 
     def __iter__(self) -> Iterator[Pair]:
         return iter(self.pairs)
 
     def summary(self) -> str:
-        report = [f"{self.name}: {len(self.pairs):,} pairs"]
+        report = [f"{self.name}: {len(self.pairs):,} pairs{self.sides}"]
         for reason, lines in self.skipped.items():
             shown = ", ".join(map(str, lines[:_LINE_NUMBERS_SHOWN]))
             more = ", ..." if len(lines) > _LINE_NUMBERS_SHOWN else ""
@@ -46,43 +50,56 @@ def read_corpus(
     paths: str | Path | Sequence[str | Path],
     layout: Layout | None = None,
     longest: int = MAX_SENTENCE,
+    remembered: tuple[str, str] | None = None,
 ) -> Corpus:
-    """Read one table, or a source file and a target file. Zero pairs is an error."""
+    """Read one table, or a source file and a target file. Zero pairs is an error.
+
+    `remembered` is a model's --columns, taken if the layout names none and the table has them.
+    """
     paths = [paths] if isinstance(paths, str | Path) else paths
     layout, name = layout or Layout(), " and ".join(map(str, paths))
     if len(paths) not in (1, 2):
         raise InputError(f"a corpus is one file or two, not {name}")
-    if len(paths) == 2:
-        table = _parallel_table(Path(paths[0]), Path(paths[1]), layout.encoding)
-    else:
-        table = _table(Path(paths[0]), layout)
-    width, _ = tables.usual_width(sample(table.rows))
-    header_line, header = 0, table.names
-    if header is None:
-        header_line, header = columns.find_header(table.rows, width, layout, name)
-    body = [row for row in table.rows if row[0] > header_line]
-    sides = columns.choose_sides(header, body, width, layout, name)
+    remembered = remembered if len(paths) == 1 else None
+    table, columns = read_table(paths, replace(layout, columns=layout.columns or remembered))
+    given = layout.columns or (remembered if remembered and columns.has(remembered) else None)
+    source, target = map(columns.find, given) if given else columns.choose()
+    if len({*source, *target}) < len(source + target):
+        raise InputError("--columns names a column twice")
+    columns.check_formats(source + target)
     corpus = Corpus(name)
+    if len(paths) == 1:
+        corpus.columns = given
+        corpus.sides = f", from column {columns.label(source)} to {columns.label(target)}"
+    last, previous, seen = max(source + target), 0, set[Pair]()
     for line, cells in table.rows:
-        if line <= header_line and "".join(cells).strip():
-            corpus.skipped["header" if line == header_line else "title"].append(line)
-        elif header_line and cells == header:
+        if line <= columns.header_line and "".join(cells).strip():
+            corpus.skipped["header" if line == columns.header_line else "title"].append(line)
+        elif columns.header_line and cells == columns.header:
             corpus.skipped["header"].append(line)
-        elif table.even and "".join(cells[max(width, len(header)) :]).strip():
-            reason = "more cells than the other rows (an unquoted delimiter?)"
-            corpus.skipped[reason].append(line)
+        elif table.even and "".join(cells[columns.width :]).strip():
+            corpus.skipped["more cells than the other rows (an unquoted delimiter?)"].append(line)
+        elif len(cells) <= last:
+            corpus.skipped["too few columns" if "".join(cells).strip() else "blank"].append(line)
         else:
-            _add(corpus, line, cells, sides, longest)
+            pair = joined(cells, source), joined(cells, target)
+            if line != previous:  # the rows of one TMX unit may differ in other columns alone
+                previous, seen = line, set()
+            if pair not in seen:
+                seen.add(pair)
+                _add(corpus, line, *pair, longest)
     return _filled(corpus)
 
 
-def as_corpus(pairs: Pairs, longest: int = MAX_SENTENCE) -> Corpus:
+def as_corpus(
+    pairs: Pairs, longest: int = MAX_SENTENCE, remembered: tuple[str, str] | None = None
+) -> Corpus:
     """What Python passes, under the same rules as a file's rows."""
     if isinstance(pairs, str | Path):
-        return read_corpus([pairs], longest=longest)
-    corpus = Corpus("the given pairs")
+        return read_corpus([pairs], None, longest, remembered)
+    corpus = Corpus("the given pairs", columns=pairs.columns if isinstance(pairs, Corpus) else None)
     for number, pair in enumerate(pairs, 1):
-        _add(corpus, number, checked_pair(pair), (0, 1), longest)
+        _add(corpus, number, *checked_pair(pair), longest)
     return _filled(corpus)
 
 
@@ -92,48 +109,43 @@ def checked_pair(pair: Pair) -> Pair:
     return pair
 
 
-def _add(
-    corpus: Corpus, line: int, cells: Sequence[str], sides: tuple[int, int], longest: int
-) -> None:
-    if len(cells) <= max(sides):
-        reason = "too few columns"
-    elif len(cells[sides[0]]) > 4 * longest or len(cells[sides[1]]) > 4 * longest:
-        reason = f"longer than {longest:,} characters"  # and slow to normalise
+def _add(corpus: Corpus, line: int, source: str, target: str, longest: int) -> None:
+    if max(len(source), len(target)) <= 4 * longest:  # else too long anyway, and slow to normalise
+        source, target = clean(source), clean(target)
+    if len(source) > longest or len(target) > longest:
+        reason = f"longer than {longest:,} characters"
+    elif not is_text(source + target):
+        reason = "NUL or half a character (if the file is UTF-16, give --encoding)"
+    elif not (source and target):
+        reason = "one side is blank" if source or target else "blank"
     else:
-        source, target = clean(cells[sides[0]]), clean(cells[sides[1]])
-        if not is_text(source + target):
-            reason = "NUL or half a character (if the file is UTF-16, give --encoding)"
-        elif not (source and target):
-            reason = "one side is blank"
-        elif len(source) > longest or len(target) > longest:
-            reason = f"longer than {longest:,} characters"
-        else:
-            return corpus.pairs.append((source, target))
-    corpus.skipped[reason if "".join(cells).strip() else "blank"].append(line)
+        return corpus.pairs.append((source, target))
+    corpus.skipped[reason].append(line)
 
 
 def _filled(corpus: Corpus) -> Corpus:
     if not corpus.pairs:
         raise InputError(
             f"no sentence pairs in {corpus.summary()}\nA corpus is a text file with a tab between "
-            "the sides (see --delimiter and --columns), a .csv, .jsonl, .tmx or .xlsx file, or "
-            "two parallel files"
+            "the sides (see --delimiter and --columns), a .csv, .json, .jsonl, .tmx or .xlsx "
+            "file, or two parallel files"
         )
     return corpus
 
 
-def _check_readable(path: Path, suffix: str) -> None:
-    if suffix in _UNREAD:
-        raise InputError(f"{path} holds {suffix} data: unpack it, or export it as CSV or xlsx")
-
-
-def _table(path: Path, layout: Layout) -> Table:
-    with files.opened(path) as (stream, suffix):
-        _check_readable(path, suffix)
-        if suffix in READERS:
-            return READERS[suffix](stream, path, layout)
-        lines = files.read_lines(stream, str(path), layout.encoding)
-    return tables.delimited(lines, str(path), suffix == ".csv", layout)
+def read_table(paths: Sequence[str | Path], layout: Layout) -> tuple[Table, Columns]:
+    if len(paths) == 2:
+        table = _parallel_table(Path(paths[0]), Path(paths[1]), layout.encoding)
+    else:
+        budget = files.Budget(path := Path(paths[0]))
+        stream, suffix = files.unpacked(path, budget)
+        with stream:
+            if suffix in READERS:
+                table = READERS[suffix](stream, budget, layout)
+            else:
+                lines = files.read_lines(stream, str(path), layout.encoding)
+                table = tables.delimited(lines, budget, suffix == ".csv", layout)
+    return table, Columns(table, layout, " and ".join(map(str, paths)))
 
 
 def _parallel_table(source: Path, target: Path, encoding: str) -> Table:
@@ -148,10 +160,10 @@ def _parallel_table(source: Path, target: Path, encoding: str) -> Table:
 
 
 def _sentences(path: Path, encoding: str) -> list[str]:
-    with files.opened(path) as (stream, suffix):
-        _check_readable(path, suffix)
+    stream, suffix = files.unpacked(path, files.Budget(path))
+    with stream:
         lines = [] if suffix in READERS else files.read_lines(stream, str(path), encoding)
-    if suffix in READERS or tables.is_table(lines, str(path), suffix):
+    if suffix in READERS or tables.is_table(lines, suffix):
         raise InputError(
             f"{path} is a table, but two files stand for source and target, a sentence a line. "
             "To train on two corpora, join them into one file"

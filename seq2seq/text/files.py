@@ -1,21 +1,60 @@
 """The bytes and lines of a file, an archive or a pipe, within limits. Only LF ends a line."""
 
 import codecs
-import zipfile
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from io import BufferedIOBase, BytesIO
-from pathlib import Path, PurePath
-from typing import Any
+from io import BufferedIOBase, BufferedReader, BytesIO
+from pathlib import Path
+from typing import IO
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 
 from seq2seq.messages import InputError, require
 
-MAX_LINE = 1_000_000
-MAX_FILE_BYTES = 1 << 32
-_MAX_EXPANSION, _ALWAYS_ALLOWED_BYTES = 100, 10_000_000
+MAX_LINE, MAX_FILE_BYTES = 1_000_000, 1 << 32
+_BASE_BUDGET, _BUDGET_PER_BYTE, _MAX_BUDGET, _CELL_COST = 10_000_000, 200, 1 << 34, 50
 _CHUNK_BYTES = 1 << 17
-_COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
-_NOT_CORPORA = ("_", ".", "readme", "license")
+_NO_CORPUS = re.compile(r"(^|/)([_.]|readme|license|$)[^/]*$", re.I)
+_UNREAD = {".7z", ".arrow", ".docx", ".ods", ".parquet", ".pdf", ".tar", ".tgz", ".xls", ".zip"}
+_OTHER_FORMATS = {
+    rb"(?=<)(?s:.*)<tmx[\s>]": "TMX: give it a name that ends in .tmx",
+    rb"(?=<)(?s:.*)<xliff[\s>]": "XLIFF: convert it with Translate Toolkit's xliff2po and po2csv",
+    rb"<\?xml[^\t]*\n": "XML: export it as TMX, CSV or xlsx",
+    rb'(#.*\n|msgctxt .*\n|\s)*msgid "': "gettext PO: convert it with Translate Toolkit's po2csv",
+    rb"\xde\x12\x04\x95|\x95\x04\x12\xde": "gettext MO: convert it with msgunfmt, then po2csv",
+}
+
+
+class Budget:
+    """How much a file may yield: an amount that grows with its size on disk."""
+
+    def __init__(self, path: Path) -> None:
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes")
+        self.path, self.spent = path, 0
+        self.limit = min(_MAX_BUDGET, _BASE_BUDGET + _BUDGET_PER_BYTE * size)
+
+    def spend(self, cells: int, characters: int = 0) -> None:
+        self.spent += _CELL_COST * cells + characters
+        if self.spent > self.limit:
+            raise InputError(
+                f"{self.path} expands to more than its limit of {self.limit:,} characters, where "
+                f"a cell counts as {_CELL_COST}: unpack it, or save its pairs as plain text"
+            )
+
+    def read(self, stream: IO[bytes]) -> bytes:
+        """All of a stream. Parsers make a cell at each delimiter or tag, so these are counted."""
+        content = BytesIO()
+        while chunk := stream.read(_CHUNK_BYTES):
+            self.spend(len(chunk) - len(chunk.translate(None, b"\t\n,;<[{")), len(chunk))
+            content.write(chunk)
+        return content.getvalue()
+
+    def unzip(self, archive: ZipFile, member: ZipInfo) -> bytes:
+        if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):  # zipfile cannot bound others
+            raise InputError(f"{self.path} is zipped with another method than deflate: unpack it")
+        with archive.open(member) as stream:
+            return self.read(stream)
 
 
 def line_groups(
@@ -34,9 +73,10 @@ def line_groups(
         try:
             text = decoder.decode(chunk, final=at_end)
         except UnicodeError:
+            example = "utf-16" if chunk[:2] in (b"\xff\xfe", b"\xfe\xff") else "cp1252"
             raise InputError(
-                f"{name} is not {encoding} text: save it as UTF-8, or name its encoding with "
-                "--encoding. An archive or a workbook is known by the ending of its name"
+                f"{name} is not {encoding} text: save it as UTF-8, or name its encoding, as in "
+                f"--encoding {example}. An archive or a workbook is known by the ending of its name"
             ) from None
         *lines, unfinished = (unfinished + text.replace("\ufeff", "")).split("\n")
         if at_end and unfinished:
@@ -52,7 +92,12 @@ def line_groups(
         yield lines
 
 
-def read_lines(stream: BufferedIOBase, name: str, encoding: str) -> list[str]:
+def read_lines(stream: BufferedReader, name: str, encoding: str) -> list[str]:
+    # Dropping a byte-order mark and NULs lets the patterns match UTF-16 too.
+    start = stream.peek()[:8192].replace(b"\0", b"").lstrip(b"\xef\xbb\xbf\xff\xfe")
+    for pattern, form in _OTHER_FORMATS.items():
+        if re.match(pattern, start):
+            raise InputError(f"{name} is {form}")
     lines = [line for group in line_groups(stream, name, encoding) for line in group]
     # A single tab-separated pair may have a CR inside a sentence.
     if len(lines) == 1 and "\r" in lines[0].strip() and lines[0].count("\t") != 1:
@@ -68,54 +113,25 @@ def parsing(name: object, form: str) -> Iterator[None]:
     except (InputError, ModuleNotFoundError, FileNotFoundError, PermissionError):
         raise
     except Exception as error:
-        raise InputError(f"{name} is damaged or is not {form}: {error!r}") from error
+        raise InputError(f"{name} is damaged or is not {form}: {error}") from error
 
 
-def check_expansion(path: Path, expanded: int) -> None:
-    if expanded > (limit := _most_expanded(path)):
-        raise InputError(f"{path} expands to more than its limit of {limit:,} bytes: unpack it")
-
-
-def _most_expanded(path: Path) -> int:
-    return min(MAX_FILE_BYTES, max(_ALWAYS_ALLOWED_BYTES, _MAX_EXPANSION * path.stat().st_size))
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[tuple[Any, str]]:
-    """A binary stream of the content, unpacked, and the suffix that tells its form."""
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes")
-    suffix = path.suffix.lower()
+def unpacked(path: Path, budget: Budget) -> tuple[BufferedReader, str]:
+    """A stream of the content, and the suffix that tells its format."""
+    name, suffix, content = path.name, path.suffix.lower(), None
     if suffix == ".zip":
-        with parsing(path, "a zip archive"), zipfile.ZipFile(path) as archive:
-            member = _only_corpus(archive, path)
-            check_expansion(path, member.file_size)
-            content = archive.read(member)
-        yield BytesIO(content), PurePath(member.filename).suffix.lower()
-    elif suffix in _COMPRESSED:
+        with parsing(path, "a zip archive"), ZipFile(path) as archive:
+            members = [one for one in archive.namelist() if not _NO_CORPUS.search(one)]
+            if len(members) != 1:
+                listed = ", ".join(members[:5]) or "no corpus"
+                raise InputError(f"{path} holds {listed}: unpack it, and name the corpus in it")
+            name, content = members[0], budget.unzip(archive, archive.getinfo(members[0]))
+    elif suffix in (".gz", ".bz2", ".xz", ".zst"):
         require("xopen")
         from xopen import xopen
 
         with parsing(path, f"a {suffix} file"), xopen(path, "rb", threads=0) as stream:
-            unpacked = BytesIO()
-            while chunk := stream.read(_CHUNK_BYTES):
-                unpacked.write(chunk)
-                check_expansion(path, unpacked.tell())
-        unpacked.seek(0)
-        yield unpacked, PurePath(path.stem).suffix.lower()
-    else:
-        with path.open("rb") as stream:
-            yield stream, suffix
-
-
-def _only_corpus(archive: zipfile.ZipFile, path: Path) -> zipfile.ZipInfo:
-    members = [
-        member
-        for member in archive.infolist()
-        if not member.is_dir()
-        and not PurePath(member.filename).name.lower().startswith(_NOT_CORPORA)
-    ]
-    if len(members) != 1:
-        names = ", ".join(member.filename for member in members[:5]) or "no corpus"
-        raise InputError(f"{path} holds {names}: unpack it, and name the corpus in it")
-    return members[0]
+            name, content = path.stem, budget.read(stream)
+    if (suffix := Path(name).suffix.lower()) in _UNREAD:
+        raise InputError(f"{path} holds {suffix} data: unpack it, or export it as CSV or xlsx")
+    return path.open("rb") if content is None else BufferedReader(BytesIO(content)), suffix

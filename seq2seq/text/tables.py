@@ -1,21 +1,28 @@
 """Rows of tab-separated text and of CSV."""
 
 import csv
+import html
 import io
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from seq2seq.messages import InputError
-from seq2seq.text.files import MAX_FILE_BYTES
+from seq2seq.text.files import MAX_FILE_BYTES, Budget
 
 Row = tuple[int, Sequence[str]]
 """A line number and the cells that start on that line."""
 
 DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";"}
 _SAMPLE_ROWS = 1000
+_ANKI_SEPARATORS = DELIMITERS | {"pipe": "|", "colon": ":", "space": " "}
+_ANKI_LINE = re.compile(r"#(separator|html|columns|tags|deck|notetype|\w+ column):([^\r]*)")
+_HTML_BREAK = re.compile(r"</?(br|div|p|li|td|tr|hr|h\d)\b[^<>]*>|&nbsp;", re.I)
+_HTML_MARKUP = re.compile(r"<(style|script|rt|rp)\b[^<>]*>[^<]*|<[/!]?[a-z-][^<>]*>", re.I)
 
 
 @dataclass(frozen=True)
@@ -36,16 +43,27 @@ class Layout:
             object.__setattr__(self, "columns", tuple(map(str, self.columns)))
 
 
+def column_parts(side: str) -> list[str]:
+    """The numbers or names in one side of --columns. "C++" is one name."""
+    return [part.strip() for part in re.split(r"(?<=[^+])\+(?=[^+])", side)]
+
+
 class Table(NamedTuple):
     rows: list[Row]
     names: Sequence[str] | None = None
     """The columns' names, in a format that states them."""
     even: bool = False
     """Whether a row that is wider than the others has been split inside a sentence."""
+    formatted: Mapping[int, tuple[int, str]] = {}
+    """By column, the last cell that a spreadsheet shows differently: its line and its format."""
 
 
-def delimited(lines: list[str], name: str, is_csv: bool, layout: Layout) -> Table:
-    delimiter = DELIMITERS.get(layout.delimiter or "")
+def delimited(lines: list[str], budget: Budget, is_csv: bool, layout: Layout) -> Table:
+    name, delimiter = str(budget.path), DELIMITERS.get(layout.delimiter or "")
+    comments = list(takewhile(lambda line: line.startswith("#"), lines))
+    if options := {found[1]: found[2] for found in map(_ANKI_LINE.match, comments) if found}:
+        lines[: len(comments)] = [""] * len(comments)
+        return _anki_notes(lines, options, budget, layout)
     if is_csv and lines and lines[0].strip() in ("sep=,", "sep=;"):  # Excel's own hint
         delimiter, lines[0] = delimiter or lines[0].strip()[-1], ""
     is_csv = is_csv or delimiter in (",", ";")
@@ -53,9 +71,32 @@ def delimited(lines: list[str], name: str, is_csv: bool, layout: Layout) -> Tabl
     quotes = layout.quotes
     if quotes is None:
         quotes = is_csv or _has_csv_quotes(lines, name, ask=not layout.delimiter)
+    return Table(_split(lines, delimiter, quotes, name), even=is_csv)
+
+
+def _split(lines: list[str], delimiter: str, quotes: bool, name: str) -> list[Row]:
     if quotes:
-        return Table(list(_unquoted(lines, delimiter, name)), even=is_csv)
-    return Table(list(enumerate((line.split(delimiter) for line in lines), 1)), even=is_csv)
+        return list(_unquoted(lines, delimiter, name))
+    return list(enumerate((tuple(line.split(delimiter)) for line in lines), 1))
+
+
+def _anki_notes(lines: list[str], options: dict[str, str], budget: Budget, layout: Layout) -> Table:
+    """Notes as Anki exports them. `options` are the #key:value lines at the top."""
+    stated = layout.delimiter or options.get("separator", "tab")
+    delimiter = _ANKI_SEPARATORS.get(stated.strip().lower(), stated[:1] or "\t")
+    budget.spend(sum(line.count(delimiter) for line in lines))
+    metadata = {value.strip() for key, value in options.items() if key.endswith(" column")}
+
+    def text(column: int, cell: str) -> str:
+        cell = re.sub(r"\[sound:[^][]*\]", "", cell)
+        if options.get("html", "").strip().lower() == "true":
+            cell = html.unescape(_HTML_MARKUP.sub("", _HTML_BREAK.sub(" ", cell)))
+        return "" if str(column) in metadata else re.sub(" +", " ", cell)
+
+    rows = _split(lines, delimiter, layout.quotes is not False, str(budget.path))
+    rows = [(line, [text(*cell) for cell in enumerate(cells, 1)]) for line, cells in rows if cells]
+    names = [text(*cell) for cell in enumerate(options.get("columns", "").split(delimiter), 1)]
+    return Table(rows, names if any(names) else None)
 
 
 def usual_width(rows: Iterable[Row]) -> tuple[int, int]:
@@ -64,36 +105,28 @@ def usual_width(rows: Iterable[Row]) -> tuple[int, int]:
     return max(widths.items(), key=lambda item: (item[1], -item[0]), default=(0, 0))
 
 
-def is_table(lines: list[str], name: str, suffix: str) -> bool:
-    """Whether nearly every line has the same number of cells, and more than one."""
+def is_table(lines: list[str], suffix: str) -> bool:
+    """Whether nearly every line has several cells."""
     head = [line for line in lines[:_SAMPLE_ROWS] if line.strip()]
-    delimiters = DELIMITERS.values() if suffix == ".csv" else "\t"
-    return any(
-        _support(head, delimiter, name, suffix) > 0.8 * len(head) for delimiter in delimiters
-    )
+    if suffix == ".csv":
+        return any(_support(head, delimiter) > 0.8 * len(head) for delimiter in DELIMITERS.values())
+    return sum("\t" in line.strip() for line in head) > 0.8 * len(head)
 
 
-def _support(lines: list[str], delimiter: str, name: str, suffix: str = ".csv") -> int:
+def _support(lines: list[str], delimiter: str) -> int:
     """How many of the first rows `delimiter` splits alike."""
-    if suffix != ".csv":
-        return sum(delimiter in line.strip() for line in lines)
     rows: list[Row] = []
-    try:
-        for row in islice(_unquoted(lines, delimiter, name), _SAMPLE_ROWS):
-            rows.append(row)
-    except InputError:
-        pass  # with the right delimiter, reading the whole file raises it again
+    with suppress(InputError):  # with the right delimiter, reading the whole file raises it again
+        rows.extend(islice(_unquoted(lines, delimiter, ""), _SAMPLE_ROWS))
     return usual_width(rows)[1]
 
 
 def _csv_delimiter(lines: list[str], name: str) -> str:
-    support = {key: _support(lines, delimiter, name) for key, delimiter in DELIMITERS.items()}
+    support = {key: _support(lines, delimiter) for key, delimiter in DELIMITERS.items()}
     best, second, _ = sorted(support, key=support.__getitem__, reverse=True)
-    if not support[best]:
-        return ","
-    if support[best] == support[second]:
+    if support[best] == support[second] > 0:
         raise InputError(f"{name} could be split at {best}s or at {second}s: give --delimiter")
-    return DELIMITERS[best]
+    return DELIMITERS[best] if support[best] else ","
 
 
 def _unquoted(lines: list[str], delimiter: str, name: str) -> Iterator[Row]:

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from seq2seq.batches import Batch
-from seq2seq.folder import Folder, reading
+from seq2seq.folder import Folder, reading, remembered_columns
 from seq2seq.machine import choose_device, multiplies_bfloat16, threads_for
 from seq2seq.messages import InputError, note, require
 from seq2seq.settings import PRESETS, flag
@@ -49,13 +49,15 @@ def train(
     started = time.perf_counter()
     if preset not in PRESETS:
         raise InputError(f"the preset must be {' or '.join(PRESETS)}, not {preset!r}")
-    corpora = [as_corpus(pairs) for pairs in (corpus, valid) if pairs is not None]
+    columns = remembered_columns(out if resume else None, start_from)
+    corpora = [as_corpus(one, remembered=columns) for one in (corpus, valid) if one is not None]
     for read in corpora:
         note(f"{read.summary()}\n{read.first_pairs()}")
     request = Request(
         Folder(out),
         corpora[0].pairs,
         valid=corpora[1].pairs if corpora[1:] else None,
+        columns=corpora[0].columns,
         options=PRESETS[preset]
         | {n: v.item() if isinstance(v, np.generic) else v for n, v in settings.items()},
         epochs=epochs,

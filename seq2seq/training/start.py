@@ -37,6 +37,8 @@ class Request:
     folder: Folder
     pairs: list[Pair]
     valid: list[Pair] | None = None
+    columns: tuple[str, str] | None = None
+    """The --columns that the pairs were read with, for the folder to remember."""
     options: dict[str, Any] = field(default_factory=dict)
     epochs: int | None = None
     minutes: float | None = None
@@ -97,7 +99,7 @@ def prepare(request: Request, stack: ExitStack) -> Start:
     if "output_ratio" not in request.options:
         ratio = max(settings.output_ratio, defaults.output_ratio(pairs, codec))
         settings = replace(settings, output_ratio=ratio)
-    folder.create(settings, codec)
+    folder.create(settings, codec, request.columns)
     epochs = request.epochs
     if not (epochs or request.minutes):
         epochs = defaults.epochs(len(pairs), settings.batch_size)

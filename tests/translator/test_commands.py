@@ -29,11 +29,24 @@ def test_help_and_inspect_import_no_torch():
         assert "torch" not in result.stderr
 
 
+def without_extras(*arguments):
+    extras = "defusedxml langcodes language_data lxml matplotlib openpyxl rapidfuzz regex "
+    extras += "sacrebleu safetensors sentencepiece sentencex xopen"
+    script = (
+        f"import sys; sys.modules.update({dict.fromkeys(extras.split())}); import seq2seq.__main__"
+    )
+    return subprocess.run(**python("-c", script, *arguments), capture_output=True, encoding="utf-8")
+
+
+def test_a_text_file_needs_no_extras(tmp_path):
+    (tmp_path / "a.txt").write_text("cat\tchat\ndog\tchien\n")
+    result = without_extras("inspect", tmp_path / "a.txt", "--pairs")
+    assert result.stdout == "cat\tchat\ndog\tchien\n"
+    assert "line 1 is read as a pair" in result.stderr
+
+
 def test_the_demo_needs_no_extras():
-    extras = "matplotlib rapidfuzz regex sacrebleu safetensors sentencepiece sentencex xopen"
-    blocked = dict.fromkeys(extras.split())
-    script = f"import sys; sys.modules.update({blocked}); import seq2seq.__main__"
-    result = subprocess.run(**python("-c", script, "demo"), capture_output=True, encoding="utf-8")
+    result = without_extras("demo")
     lines = result.stdout.splitlines()
     assert "model-written" in lines[0]
     assert lines[1].startswith("backend: ")

@@ -70,6 +70,7 @@ def test_only_lf_ends_a_line(read, character):
         *("en\tkin", "de\tfr", "English words/sentences\tFrench words/sentences", "src\ttgt"),
         *("source\treference", "Front\tBack", "sentence1\tsentence2", "0\t1"),
         *("Deutsch (CH)\tfrançais:", "text_en\ttext_fr", "eng_Latn\tkin_Latn"),
+        *("en-US\tes-419", "sourceString\ttargetString", "de-CH-1996\tzh-Hant-TW"),
     ],
 )
 def test_a_header_is_no_pair(read, header):
@@ -149,6 +150,43 @@ def test_words_or_times_beside_two_columns_of_sentences_are_no_side(read, first)
 
 def test_numbers_can_be_a_side(read):
     assert len(read("".join(f"{n}\tnumber {n}\n" for n in range(30))).pairs) == 30
+
+
+@pytest.mark.parametrize("row", ["{n}\t{text}.", "{text}\t{n}", "{n}.\t{text}"])
+def test_row_numbers_are_no_side(read, row):
+    texts = ["the gate is open", "we need more bread", "her garden is small", "it rains all day"]
+    with pytest.raises(InputError, match=r"holds row numbers.*--columns"):
+        read("\n".join(row.format(n=n, text=text) for n, text in enumerate(texts, 1)))
+
+
+@pytest.mark.parametrize("header", ["", "lemma\tform\ttags\n"])
+def test_tags_that_tell_sources_apart_are_not_dropped(read, header):
+    endings = {"V;PST": "ed", "V;3;SG": "s"}
+    rows = [(v, v + end, tags) for v in ("walk", "jump", "talk") for tags, end in endings.items()]
+    text = header + "\n".join(map("\t".join, rows))
+    with pytest.raises(InputError, match=r"--columns 1\+3,2, or ignore it with --columns 1,2"):
+        read(text)
+    joined = [(f"{lemma} {tags}", form) for lemma, form, tags in rows]
+    assert read(text, columns=("lemma+tags", "form") if header else ("1+3", "2")).pairs == joined
+
+
+@pytest.mark.parametrize("credit", ["#{n} by user{n}", "CC-BY {name}", "news"])
+def test_credits_beside_several_translations_are_ignored(read, credit):
+    credits = [credit.format(n=n, name=["Ann", "Bo"][n % 2]) for n in range(8)]
+    text = "".join(f"Go {n // 2}.\tVa {n} !\t{credit}\n" for n, credit in enumerate(credits))
+    assert len(read(text).pairs) == 8
+
+
+@pytest.mark.parametrize("header", ["target\tsource", "French (target)\tsource_en", "fr\tsource"])
+def test_the_header_says_which_side_is_the_source(read, header):
+    assert read(f"{header}\n{TSV}").pairs == [pair[::-1] for pair in PAIRS]
+
+
+def test_an_export_with_keys_flags_and_empty_columns(read):
+    rows = [f"a.c:{n}\t{line}\t\tFalse\t" for n, line in enumerate(TSV.splitlines())]
+    corpus = read("\n".join(["location\tsource\ttarget\tid\tfuzzy\tcontext", *rows]))
+    assert corpus.pairs == PAIRS
+    assert "from column 2 (source) to 3 (target)" in corpus.summary()
 
 
 @pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
@@ -274,9 +312,12 @@ def test_parallel_files_stay_aligned(read):
         (['a,b\n"c,d\ne,f\n'], {"suffix": ".csv"}, "line 2: not valid CSV"),
         (["a, b;c, d\n"], {"suffix": ".csv"}, "--delimiter"),
         (["1\ta\tb\n2\tc\td\n"], {}, "column 1 .* holds keys.*--columns"),
-        (["key\ten\tfr\tde\nx\ta\tb\tc\n"], {}, "key, en, fr, de.*--columns"),
+        (["key\ten\tfr\tde\nx\ta\tb\tc\n"], {}, r"2 \(en\), 3 \(fr\), 4 \(de\).*--columns"),
         ([TSV], {"columns": ("1", "german")}, "no column 'german'"),
         ([TSV], {"columns": ("1", "1")}, "twice"),
+        ([TSV], {"columns": ("1+2", "2")}, "twice"),
+        (["en\tfr\tde\na b\tc d\te f\n"], {}, "more than two columns"),
+        (["source\ttarget\tnote\na b\t\tc d\n"], {}, "no sentence pairs"),
     ],
 )
 def test_what_cannot_be_read_is_named(read, contents, options, message):

@@ -1,4 +1,5 @@
 import bz2
+import datetime
 import gzip
 import json
 import lzma
@@ -6,6 +7,7 @@ import zipfile
 
 import openpyxl
 import pytest
+import xlsxwriter
 
 from seq2seq import InputError, Layout, read_corpus
 
@@ -33,8 +35,8 @@ def read(tmp_path):
     return read
 
 
-def write_zip(path, members):
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+def write_zip(path, members, method=zipfile.ZIP_DEFLATED):
+    with zipfile.ZipFile(path, "w", method) as archive:
         for name, content in members.items():
             archive.writestr(name, content)
 
@@ -86,14 +88,123 @@ def test_a_workbook(read, tmp_path):
     assert read("a.xlsx", sheet="More") == [("Hi.", "Salut.")]
 
 
-@pytest.mark.parametrize("name", ["a.txt.gz", "a.zip", "a.xlsx"])
-def test_expansion_has_a_limit(read, tmp_path, name):
-    content = b"a\tb\n" * 3_000_000
-    if name.endswith(".gz"):
-        (tmp_path / name).write_bytes(gzip.compress(content))
+@pytest.mark.parametrize(
+    ("value", "form", "shown"),
+    [
+        (0.1 + 0.2, "General", "0.3"),
+        (True, "General", "TRUE"),
+        (12, "0", "12"),
+        (datetime.date(2020, 3, 5), "yyyy-mm-dd", "2020-03-05"),
+        (datetime.date(2020, 3, 5), "d mmmm yyyy", None),
+        (0.5, "0%", None),
+        (7, "000", None),
+        (12.5, "0", None),
+    ],
+)
+def test_a_cell_is_read_as_it_shows_or_refused(read, tmp_path, value, form, shown):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["a", "b", value], book.add_format({"num_format": form}))
+    assert read("a.xlsx") == [("a", "b")]
+    if shown:
+        assert read("a.xlsx", columns=(3, 1)) == [(shown, "a")]
     else:
+        with pytest.raises(InputError, match=f"cell C1 has the display format {form}"):
+            read("a.xlsx", columns=(3, 1))
+
+
+def memory(*units, srclang="en"):
+    """A unit is its attributes, then a language and a segment for each variant."""
+    variant = '<tuv xml:lang="{}"><seg>{}</seg></tuv>'.format
+    body = "".join(f"<tu {u[0]}>{''.join(map(variant, u[1::2], u[2::2]))}</tu>" for u in units)
+    return f'<tmx><header srclang="{srclang}"/><body>{body}</body></tmx>'.encode()
+
+
+@pytest.mark.parametrize(
+    ("segment", "text"),
+    [
+        ('one<ph x="1"/>two', "one two"),
+        ("one <ph>{1}</ph> two<ph/>.", "one two."),
+        ("one<ut>&lt;br/&gt;</ut>two", "one two"),
+        ('un<bpt i="1">&lt;b&gt;</bpt>done<ept i="1">&lt;/b&gt;</ept>', "undone"),
+        ("你<ph/>好<!-- no text -->。", "你好。"),
+    ],
+)
+def test_native_codes_leave_words_whole_and_apart(read, segment, text):
+    assert read("a.tmx", memory(("", "en", segment, "fr", "a"))) == [(text, "a")]
+
+
+def test_a_memory_with_three_languages_and_two_translations(read):
+    content = memory(("", "en-US", "a", "de-DE", "b", "fr-FR", "c", "fr-FR", "d"))
+    with pytest.raises(InputError, match=r"1 \(en-US\), 2 \(de-DE\), 3 \(fr-FR\)"):
+        read("a.tmx", content)
+    assert read("a.tmx", columns=("en", "fr")) == [("a", "c"), ("a", "d")]
+    assert read("a.tmx", columns=("German", "en_us")) == [("b", "a")]
+
+
+def test_regions_are_one_side_unless_a_unit_has_both(read):
+    units = [("", "en-US", "a", "de", "b"), ("", "de", "d", "en-GB", "c")]
+    assert read("a.tmx", memory(*units)) == [("a", "b"), ("c", "d")]
+    assert read("a.tmx", columns=("en-GB", "de")) == [("c", "d")]
+    both = ("", "en-US", "e", "en-GB", "f")
+    assert read("a.tmx", memory(both, srclang="en-GB")) == [("f", "e")]
+    for columns in (None, ("en", "de")):
+        with pytest.raises(InputError, match=r"more than.*en-US.*en-GB"):
+            read("a.tmx", memory(*units, both), columns=columns)
+    with pytest.raises(InputError, match="more than two"):
+        read("a.tmx", memory(("", "en", "a", "zh-CN", "b"), ("", "en", "c", "zh-TW", "d")))
+
+
+def test_a_units_own_source_language_counts(read):
+    unit = ("en", "a", "de", "b")
+    assert read("a.tmx", memory(('srclang="de-AT"', *unit))) == [("b", "a")]
+    with pytest.raises(InputError, match=r"srclang de and en.*--columns"):
+        read("a.tmx", memory(('srclang="de"', *unit), ("", *unit)))
+
+
+def test_an_anki_export_names_its_columns(read):
+    text = "#separator:comma\n#tags column:3\n#columns:Back,Front,Tags\n<a>,b&amp;,verbs\n"
+    assert read("a.txt", text.encode()) == [("b&amp;", "<a>")]
+
+
+WIDE = [f"f{number}" for number in range(250)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt.gz", b"\n" * 1_000_000),
+        ("a.txt.zip", b"a" * 30_000_000),
+        ("a.jsonl.gz", json.dumps(dict.fromkeys(WIDE, "a")).encode() + b"\n{}" * 100_000),
+        ("a.json.gz", json.dumps({"a" * 1_000_000: dict.fromkeys(WIDE, "a")}).encode()),
+        ("a.tmx.gz", memory(["", *(x for name in WIDE for x in (name, "a"))], *[[""]] * 10_000)),
+        ("a.tmx", memory(["", *(x for name in WIDE * 2 for x in (name, "a"))])),
+    ],
+    ids=["blank lines", "characters", "fields", "names", "languages", "translations"],
+)
+def test_a_small_file_yields_little(read, tmp_path, name, content):
+    if name.endswith(".zip"):
         write_zip(tmp_path / name, {"a.txt": content})
+    else:
+        (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith(".gz") else content)
     with pytest.raises(InputError, match="expands to more than its limit"):
+        read(name)
+
+
+@pytest.mark.parametrize(
+    ("column", "text"), [(1, "a" * 30_000), (16_383, "a")], ids=["long", "XFD"]
+)
+def test_a_small_workbook_yields_little(read, tmp_path, column, text):
+    with xlsxwriter.Workbook(tmp_path / "a.xlsx") as book:
+        book.add_worksheet().write_column(0, column, [text] * 2000)
+    with pytest.raises(InputError, match="expands to more than its limit"):
+        read("a.xlsx")
+
+
+@pytest.mark.parametrize("name", ["a.zip", "a.xlsx"])
+def test_a_zip_that_cannot_be_unpacked_within_a_bound_is_refused(read, tmp_path, name):
+    write_zip(tmp_path / name, {"a.txt": TSV}, zipfile.ZIP_BZIP2)
+    with pytest.raises(InputError, match="another method than deflate: unpack"):
         read(name)
 
 
@@ -112,13 +223,25 @@ def test_entities_are_not_resolved(read, tmp_path):
         ("a.xlsx", TSV, "damaged or is not an xlsx workbook"),
         ("a.tar.gz", gzip.compress(TSV, mtime=0), "holds .tar data"),
         ("a.parquet", b"PAR1", "holds .parquet data"),
-        ("a.json", b'[\n{"en": "Go."}\n]', "line 1 is damaged or is not JSON Lines"),
-        ("a.json", b'[{"en": "Go."}]', "write an object a line"),
+        ("a.jsonl", b'{"en": "Go."}\n{"en": }', "damaged or is not JSON.*line 2"),
+        ("a.json", b'[{"en": "Go.", "fr": "Va !"}, 7]', "record 2 is no JSON object"),
         ("a.json", b'{"cat": "chat", "dog": "chien", "cow": "vache"}', "one object with 3 fields"),
         ("a.jsonl", b'{"en": "\\ud800", "fr": "a"}', "half a character"),
-        ("a.jsonl", b"[" * 100_000, "line 1"),
+        ("a.jsonl", b"[" * 100_000, "is not JSON"),
+        ("a.jsonl", b'{"src": "a b", "mt": "c d", "ref": "e f"}\n' * 2, r"2 \(mt\), 3 \(ref\)"),
+        ("a.jsonl", b'{"p": "a b", "q": "c d", "r": "e f"}\n' * 2, "more than two columns"),
+        ("a.txt", TSV.decode().encode("utf-16"), "--encoding utf-16"),
+        ("a.po", b'# French\nmsgid ""\nmsgstr ""\n', "gettext PO.*po2csv"),
+        ("a.gmo", b"\xde\x12\x04\x95\0\0\0\0", "gettext MO.*msgunfmt"),
+        (
+            "a.xlf",
+            '<?xml version="1.0"?>\n<xliff version="1.2">'.encode("utf-16"),
+            "XLIFF.*xliff2po",
+        ),
+        ("a.xml", TMX, r"is TMX.*\.tmx"),
+        ("a.tmx", b"<xliff/>", "no TMX but xliff"),
     ],
-    ids=range(9),
+    ids=range(17),
 )
 def test_the_real_cause_is_named(read, name, content, message):
     with pytest.raises(InputError, match=message):
