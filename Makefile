@@ -56,7 +56,7 @@ sanitize: $(VENV)/tools
 	cd build/sanitized && ASAN_OPTIONS=detect_leaks=0 FASTGRU_DRAWS=$(DRAWS) OMP_WAIT_POLICY=passive \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 		PYTHONPATH=.:$(CURDIR) $(BIN)/python -m pytest -q -s --import-mode=append \
-		-k "cpu and not neon" $(addprefix $(CURDIR)/tests/,backends/cpu test_properties.py gru/test_errors.py)
+		-k "cpu and not neon" $(addprefix $(CURDIR)/tests/,backends/cpu test_properties.py test_edits.py gru/test_errors.py)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

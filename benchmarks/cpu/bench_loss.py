@@ -1,5 +1,7 @@
 """The losses, forward and backward, beside stock's: 10,000 classes and half the positions live."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -22,6 +24,17 @@ def test_masked_cross_entropy(measure, target, contender):
     loss = fastgru.masked_cross_entropy if contender == "fastgru" else F.cross_entropy
     call = lambda: torch.autograd.grad(loss(logits, target), logits)  # noqa: E731
     measure(call, "other", "masked_cross_entropy", contender)
+
+
+@pytest.mark.parametrize("contender", ["fastgru", "stock"])
+def test_class_weight_with_label_smoothing(measure, target, contender):
+    logits, weights = torch.randn(len(target), CLASSES, requires_grad=True), torch.rand(CLASSES)
+    if contender == "fastgru":
+        loss = partial(fastgru.masked_cross_entropy, class_weight=weights, label_smoothing=0.1)
+    else:
+        loss = partial(F.cross_entropy, weight=weights, label_smoothing=0.1)
+    call = lambda: torch.autograd.grad(loss(logits, target), logits)  # noqa: E731
+    measure(call, "other", "masked_cross_entropy, class weights and smoothing", contender)
 
 
 LINEAR = {

@@ -23,7 +23,7 @@ class Targets(NamedTuple):
     reduction: str  # mean, sum or none
 
     def new_loss(self) -> Tensor:
-        shape = (self.classes.numel(),) if self.reduction == "none" else ()
+        shape = self.classes.numel() if self.reduction == "none" else ()
         return self.classes.new_empty(shape, dtype=torch.float32)
 
     def new_stats(self) -> Tensor:
@@ -36,7 +36,9 @@ def stats_size(rows: Count) -> Count:
 
 
 def as_rows(x: Tensor) -> Tensor:
-    return x.flatten(0, -2) if x.dim() > 1 else x.unsqueeze(0)  # a matrix adds no autograd node
+    if x.dim() == 2:
+        return x
+    return x.flatten(0, -2) if x.dim() > 2 else x.unsqueeze(0)
 
 
 def new_layer_gradients(

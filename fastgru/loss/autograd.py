@@ -13,6 +13,7 @@ from fastgru.backends.torch import loss as stock_loss
 from fastgru.backends.torch import reference
 
 Tensors = Sequence[Tensor | None]
+Run = Callable[[Targets, Sequence[Tensor]], Tensor]  # from the targets and the inputs to the loss
 
 
 class Passes(Protocol):
@@ -52,9 +53,7 @@ def by_stock(targets: Targets, inputs: Sequence[Tensor]) -> Tensor:
     return stock_loss.loss(logits, targets)
 
 
-def by_kernel(
-    passes: Passes, inputs: Sequence[Tensor]
-) -> Callable[[Targets, Sequence[Tensor]], Tensor]:
+def by_kernel(passes: Passes, inputs: Sequence[Tensor]) -> Run:
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
         return lambda targets, inputs: _apply(*inputs, (passes, targets))
     return partial(without_node, passes)

@@ -16,7 +16,7 @@ from fastgru.backends.torch.loss import live_rows
 from fastgru.gru.arguments import autocast_dtypes, check_alike
 from fastgru.gru.layout import Lengths
 from fastgru.loss import autograd, operators
-from fastgru.loss.autograd import Context, Tensors
+from fastgru.loss.autograd import Context, Run, Tensors
 from fastgru.loss.operators import Operators
 from fastgru.loss.plan import Plan, check_class_weight, planned_loss
 
@@ -60,9 +60,15 @@ def _new_plan(reduction: str, target: Tensor, class_weight: Tensor | None, *inpu
     needs = [early and t is not None and t.requires_grad for t in (hidden, weight, bias)]
     if is_compiling():
         return Plan(partial(autograd.without_node, _Chunks(Operators(backend), needs)), cast)
-    if backend == "triton" and dispatch.keeps_logits(hidden, weight):
-        return Plan(autograd.by_kernel(_KeptLogits(), inputs), cast)
-    return Plan(autograd.by_kernel(_Chunks(backends.load(backend), needs, True), inputs), cast)
+    in_chunks = autograd.by_kernel(_Chunks(backends.load(backend), needs, eager=True), inputs)
+    if backend == "cpu":
+        return Plan(in_chunks, cast)
+    return Plan(partial(_by_size, autograd.by_kernel(_KeptLogits(), inputs), in_chunks), cast)
+
+
+def _by_size(at_once: Run, in_chunks: Run, targets: Targets, inputs: Sequence[Tensor]) -> Tensor:
+    hidden, weight, _ = _layer(*inputs)
+    return (at_once if dispatch.keeps_logits(hidden, weight) else in_chunks)(targets, inputs)
 
 
 def _layer(

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from fastgru import backends
-from fastgru.backends.loss_interface import Targets, new_layer_gradients
+from fastgru.backends.loss_interface import Targets, new_layer_gradients, stats_size
 
 # The last arguments of each operator: the backend's name, then the fields of `Targets`.
 _COMMON = (
     "str backend, Tensor classes, Tensor? lengths, Tensor? class_weight, SymInt ignore_index, "
     "float smoothing, str reduction"
 )
+_CHANGED = "a tensor of the loss has changed its shape or dtype since the forward pass"
 
 
 class Operators(NamedTuple):
@@ -65,7 +66,10 @@ def _(logits: Tensor, backend: str, *fields: object) -> tuple[Tensor, Tensor]:
 def loss_backward(
     logits: Tensor, stats: Tensor, grad: Tensor, backend: str, *fields: object
 ) -> Tensor:
-    return backends.load(backend).loss_backward(logits, Targets._make(fields), stats, grad)
+    targets = _fitting(fields, len(logits), logits.shape[1])
+    if len(stats) != stats_size(len(logits)):
+        raise RuntimeError(_CHANGED)
+    return backends.load(backend).loss_backward(logits, targets, stats, grad)
 
 
 @loss_backward.register_fake
@@ -88,7 +92,7 @@ def linear_loss(
     backend: str,
     *fields: object,
 ) -> tuple[Tensor, ...]:
-    targets = Targets._make(fields)
+    targets = _fitting(fields, len(hidden), len(weight))
     return _flat(*backends.load(backend).linear_loss(hidden, weight, bias, targets, scale, needs))
 
 
@@ -103,6 +107,19 @@ def _(
     *fields: object,
 ) -> tuple[Tensor, ...]:
     return _flat(Targets._make(fields).new_loss(), new_layer_gradients(hidden, weight, needs))
+
+
+def _fitting(fields: Sequence[object], rows: int, classes: int) -> Targets:
+    """A compiled graph saves tensors by reference, and the GPU kernels trust their sizes."""
+    targets = Targets._make(fields)
+    expected = [
+        (targets.classes, rows, torch.int64),
+        (targets.class_weight, classes, torch.float32),
+    ]
+    for tensor, count, dtype in expected:
+        if tensor is not None and (tensor.numel(), tensor.dtype) != (count, dtype):
+            raise RuntimeError(_CHANGED)
+    return targets
 
 
 def _flat(loss: Tensor, grads: Sequence[Tensor | None]) -> tuple[Tensor, ...]:

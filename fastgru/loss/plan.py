@@ -10,10 +10,11 @@ from fastgru import _torch
 from fastgru.backends.loss_interface import Targets
 from fastgru.dispatch import cache, request
 from fastgru.gru.layout import Lengths, check_lengths, is_integer, send
+from fastgru.loss.autograd import Run
 
 
 class Plan(NamedTuple):
-    run: Callable[[Targets, Sequence[Tensor]], Tensor]  # gives one loss for each row, or in all
+    run: Run  # gives one loss for each row, or in all
     adapt: Callable[[Tensor], Tensor] | None = None  # what each input passes through first
 
 
@@ -40,12 +41,15 @@ def planned_loss(
     if (modes := _torch.modes(x, True)) is not None:
         absent = (lengths is None, class_weight is None)
         given = (len(inputs), absent, ignore_index, smoothing, reduction)
-        plan = cache.find(key := (x.shape, given, modes, request.name), tensors)
+        # A plan serves any number of rows, so a batch with new lengths finds an earlier one.
+        shape = tuple(x.shape)
+        form = (shape[-1:], target.shape == shape[:-1], 0 in shape, x.is_contiguous())
+        plan = cache.find(key := (form, given, modes, request.name), tensors)
     if plan is None:
         _check(x, name, target, lengths, ignore_index, smoothing, reduction)
         plan = new_plan(reduction, target, class_weight, *inputs)
         if modes is not None and type(ignore_index) is int and isinstance(smoothing, float | int):
-            cache.keep(key, tensors, plan)
+            cache.keep(key, tensors, plan, any_size=(0, 1))
 
     run, adapt = plan
     if adapt is not None:

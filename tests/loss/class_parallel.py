@@ -20,18 +20,19 @@ def main():
     torch.manual_seed(0)
     hidden, weight = torch.randn(3, 4, 5), torch.randn(10, 5)
     target, lengths = torch.randint(10, (3, 4)), [4, 2, 0]
-    target[0, 1] = -100
+    target[0, 1], each = -100, torch.rand(10)
 
     def check(ours, stock, tensors, placements):
         exact = [tensor.double().nan_to_num().requires_grad_() for tensor in tensors]
         pairs = zip(tensors, placements, strict=True)
         spread = [distribute_tensor(t, mesh, [where]).requires_grad_() for t, where in pairs]
-        for reduction in ("mean", "sum", "none"):
+        for reduction, weights in (("mean", None), ("mean", each), ("sum", None), ("none", None)):
+            options = {"lengths": lengths, "reduction": reduction, "class_weight": weights}
             for classes in (target, distribute_tensor(target, mesh)):
                 with loss_parallel():
-                    loss = ours(*spread, classes, lengths=lengths, reduction=reduction)
+                    loss = ours(*spread, classes, **options)
                     found = [loss, *torch.autograd.grad(loss.sum(), spread)]
-                loss = stock_loss(stock(*exact), target, lengths, reduction=reduction)
+                loss = stock_loss(stock(*exact), target, **options)
                 expected = [loss, *torch.autograd.grad(loss.sum(), exact)]
                 assert_close([tensor.full_tensor() for tensor in found], expected)
 

@@ -304,6 +304,41 @@ def test_a_plan_serves_only_calls_like_its_own(device):
             check(logits, target, device, lengths, weighted=True, **options)
 
 
+def test_new_lengths_find_the_plan_and_the_programs(backend, device, linear_way, monkeypatch):
+    def run(batch, steps):
+        inputs = [torch.randn(batch, steps, 9, device=device, requires_grad=True), *head]
+        exact = [double(tensor) for tensor in inputs]
+        target, lengths = torch.randint(53, (batch, steps)), torch.randint(1, steps, (batch,))
+        for loss in (
+            masked_cross_entropy(F.linear(*inputs), target.to(device), lengths),
+            linear_cross_entropy(*inputs[:2], target.to(device), inputs[2], lengths),
+        ):
+            expected = stock_linear(*exact[:2], target, exact[2], lengths)
+            assert_close(with_gradients(loss, inputs), with_gradients(expected, exact))
+
+    head = layer(device)[1:]
+    run(3, 4)
+    monkeypatch.setattr(fastgru.dispatch, "choose_loss", None)
+    if backend == "triton":
+        monkeypatch.setattr("fastgru.backends.triton.loss.Program", None)
+    run(2, 19)
+    with pytest.raises(ValueError, match="shaped like"):
+        linear_cross_entropy(
+            layer(device)[0], head[0], torch.zeros(4, 3, device=device).long(), head[1], LENGTHS
+        )
+
+
+@pytest.mark.parametrize("edited", ["logits", "target", "class_weight"])
+def test_a_compiled_backward_refuses_a_tensor_that_shrank(edited):
+    given = {"logits": torch.randn(6, 9), "target": torch.arange(6), "class_weight": torch.rand(9)}
+    logits, target, class_weight = given.values()
+    rest = ("cpu", target, None, class_weight, -100, 0.1, "mean")
+    loss, _ = torch.ops.fastgru.loss(logits.requires_grad_(), *rest)
+    given[edited].data = given[edited].data[:2]
+    with pytest.raises(RuntimeError, match="since the forward pass"):
+        loss.backward()
+
+
 def test_classes_may_be_spread_over_processes():
     done = torchrun("tests.loss.class_parallel")
     assert done.stdout.count("losses agree") == 2, done.stderr

@@ -30,14 +30,18 @@ def divisor(targets: Targets, live: Tensor) -> Tensor:
 def loss(logits: Tensor, targets: Targets) -> Tensor:
     live = live_rows(targets)
     logits = _zero_masked(as_rows(logits), live)
+    # `loss_parallel` looks up the weight of an ignored target too, so with weights it is class 0.
+    weighted = targets.class_weight is not None
     result = F.cross_entropy(
         logits.to(torch.promote_types(logits.dtype, torch.float32)),
-        torch.where(live, targets.classes.flatten(), targets.ignore_index),
+        torch.where(live, targets.classes.flatten(), 0 if weighted else targets.ignore_index),
         targets.class_weight,
         ignore_index=targets.ignore_index,
         label_smoothing=targets.smoothing,
         reduction="none",
     )
+    if weighted:
+        result = result.where(_beside(result, live), 0)
     if targets.reduction == "none":
         return result
     return result.sum() / divisor(targets, live) if targets.reduction == "mean" else result.sum()
