@@ -36,6 +36,7 @@ BEYOND_FIRST_ORDER = "forward mode or a function transform that no kernel serves
 EXPORTED = "the model is being exported or traced"
 INTERCEPTED = "a dispatch mode is watching PyTorch's operators"
 PLAIN = (Tensor, torch.nn.Parameter)
+Operator = torch._ops.OpOverload
 _Key = torch._C.DispatchKey
 _Result = TypeVar("_Result")
 _Function = TypeVar("_Function", bound=Callable[..., object])
@@ -120,6 +121,7 @@ def modes(x: Tensor, is_cell: bool) -> Hashable | None:
     if (
         is_compiling()
         or type(x) not in PLAIN
+        or _is_tracing()
         or _len_torch_dispatch_stack()
         or forward_ad._current_level >= 0
     ):
@@ -350,9 +352,12 @@ def _or_decompose(operator: Any, function: Callable[..., Any], *arguments: Any) 
     if torch._C._dispatch_tls_is_dispatch_key_included(_Key.PythonDispatcher):
         return operator.decompose(*arguments)
     results = function(*arguments)
-    return (
-        operator._op_dk(_Key.CompositeImplicitAutograd, *arguments) if results is None else results
-    )
+    return own_code(operator, *arguments) if results is None else results
+
+
+def own_code(operator: Operator, *arguments: object) -> Any:
+    """Run a composite operator as if it had no override."""
+    return operator._op_dk(_Key.CompositeImplicitAutograd, *arguments)
 
 
 def _or_redispatch(operator: Any, function: Callable[..., Any], keys: Any, *arguments: Any) -> Any:

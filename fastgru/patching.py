@@ -16,6 +16,8 @@ from fastgru.gru.run import run_plan
 
 # The operator's own arguments are the first of `Options`, and packed input has no `batch_first`.
 _STOCK_STEP = Options(bias=True)[Options._fields.index("batch_first") + 1 :]
+_DENSE, _PACKED = torch.ops.aten.gru.input, torch.ops.aten.gru.data
+_CELL = torch.ops.aten.gru_cell.default
 _lock = threading.Lock()
 _undo: Callable[[], None] | None = None
 observer: Callable[[Route], None] | None = None  # told of every call
@@ -24,14 +26,8 @@ observer: Callable[[Route], None] | None = None  # told of every call
 def patch() -> None:
     """Put every `nn.GRU` and `nn.GRUCell` of this process on our kernels, whatever its thread."""
     global _undo
-    aten = torch.ops.aten
     with _lock:
-        operators: Any = {
-            aten.gru.input: _dense,
-            aten.gru.data: _packed,
-            aten.gru_cell.default: _cell,
-        }
-        _undo = _undo or _torch.override(operators)
+        _undo = _undo or _torch.override({_DENSE: _dense, _PACKED: _packed, _CELL: _cell})
 
 
 def unpatch() -> None:
@@ -55,32 +51,44 @@ def as_served(route: Route) -> Route:
     return Route("torch", reason, kind=Kind.STOCK)
 
 
-def _on_kernel(input: Any, hx: Tensor, weights: Sequence[Tensor], options: OptionValues) -> Any:
-    """The results, or None where stock's code is to run."""
+def _serve(
+    operator: _torch.Operator,
+    arguments: tuple[Any, ...],
+    input: Tensor | PackedSequence,
+    hx: Tensor,
+    weights: Sequence[Tensor],
+    options: OptionValues,
+) -> Any:
+    """The operator's results, or None where PyTorch's code is to run as it is."""
     try:
         plan, _ = plan_of(input, hx, weights, options)
-    except (ValueError, RuntimeError, IndexError) as error:  # stock has its own say on these
+    except (ValueError, RuntimeError, IndexError) as error:  # PyTorch raises its own errors
         if observer is not None:
             observer(Route("torch", str(error), kind=Kind.STOCK))
         return None
     if observer is not None:
         observer(as_served(plan.route))
     if plan.route.kind is Kind.KERNEL and not plan.unbatched:
-        return run_plan(plan, input, hx, weights, None, None)
+        output, h_n = run_plan(plan, input, hx, weights, None, None)
+        return output if h_n is None else (output.data if operator is _PACKED else output, h_n)
+    if plan.on_cudnn and plan.autocast is not None:  # cuDNN answers any autocast with float16
+        results = _torch.own_code(operator, *arguments)
+        return tuple(result.to(plan.autocast.results) for result in results)
     return None
 
 
-def _dense(x: Tensor, hx: Tensor, weights: list[Tensor], *settings: Any) -> Any:
-    return _on_kernel(x, hx, weights, settings + _STOCK_STEP)
+def _dense(*arguments: Any) -> Any:
+    x, hx, weights, *settings = arguments
+    return _serve(_DENSE, arguments, x, hx, weights, (*settings, *_STOCK_STEP))
 
 
-def _packed(x: Tensor, sizes: Tensor, hx: Tensor, weights: list[Tensor], *settings: Any) -> Any:
+def _packed(*arguments: Any) -> Any:
+    x, sizes, hx, weights, *settings = arguments
     packed = PackedSequence._make((x, sizes, None, None))
-    results = _on_kernel(packed, hx, weights, (*settings, False, *_STOCK_STEP))
-    return results and (results[0].data, results[1])
+    return _serve(_PACKED, arguments, packed, hx, weights, (*settings, False, *_STOCK_STEP))
 
 
-def _cell(x: Tensor, hx: Tensor, *weights: Any) -> Any:
-    given = [weight for weight in weights if weight is not None]
-    results = _on_kernel(x, hx, given, cell_options(len(given), True, "tanh"))
-    return results and results[0]
+def _cell(*arguments: Any) -> Any:
+    weights = [weight for weight in arguments[2:] if weight is not None]
+    options = cell_options(len(weights), True, "tanh")
+    return _serve(_CELL, arguments, arguments[0], arguments[1], weights, options)

@@ -87,7 +87,7 @@ def check_first_use(device: torch.device) -> Iterator[Record]:
         for hidden in (64, 1024):
             call, start = Case(256, 16, hidden, hidden).call("tf32", device), time.perf_counter()
             with warnings.catch_warnings(record=True, action="always") as caught:
-                route = gpu.choose(call, "auto")
+                route = gpu.choose(call, "auto").route
             record = {"route": route.reason, "seconds": time.perf_counter() - start}
             complaints = [str(each.message) for each in caught if "fastgru" in str(each.message)]
             yield record | {"passed": not complaints, "warnings": complaints}

@@ -21,9 +21,22 @@ class Form(NamedTuple):
 PLAIN = Form()
 
 
+class Needs(NamedTuple):
+    """Which gradients a backward pass must compute."""
+
+    x: bool
+    h0: bool
+    weights: bool
+    decay: bool = False
+    hold: bool = False
+    # If not 0, the weights' gradients get a first axis of this size: one sum for each of as many
+    # equal runs of neighbouring rows. Never with packed input.
+    groups: int = 0
+
+
 def size_class(size: int) -> int:
     """The next power of two, or zero for zero."""
-    return size and 1 << (int(size) - 1).bit_length()  # under `jit.trace` a size is a tensor
+    return size and 1 << (size - 1).bit_length()
 
 
 class Call(NamedTuple):
@@ -49,6 +62,8 @@ class Call(NamedTuple):
     cell: bool = False  # one step, whose tensors have no axis of steps or of layers
     form: Form = PLAIN
     frozen: bool = False  # the weights are the strips of `freeze`, two a layer and direction
+    needs: Needs | None = None  # of the backward pass; with None, forward saves nothing for one
+    bfloat16_products: bool = False  # a CPU's products may round their operands to bfloat16
 
     def rounded(self) -> "Call":
         """The call that stands for all of about this length, which share a kernel and a plan."""
@@ -150,19 +165,6 @@ class Multipliers(NamedTuple):
 NO_MULTIPLIERS = Multipliers()
 
 
-class Needs(NamedTuple):
-    """Which gradients a backward pass must compute."""
-
-    x: bool
-    h0: bool
-    weights: bool
-    decay: bool = False
-    hold: bool = False
-    # If not 0, the weights' gradients get a first axis of this size: one sum for each of as many
-    # equal runs of neighbouring rows. Never with packed input.
-    groups: int = 0
-
-
 class Gradients(NamedTuple):
     """In the input's dtype or in float32; None or empty where not needed.
 
@@ -213,12 +215,6 @@ class Stack(Protocol):
         """`saved` stays as it is, since backward may run again."""
 
 
-class GruBackend(Protocol):
-    def describe_saved(self, call: Call, positions: int) -> tuple[int, torch.dtype]:
-        """The length and dtype of `Stack.new_saved`, for symbolic sizes too.
-
-        The GPU backends share one format, so that it does not depend on the kernel.
-        """
-
-    def prepare(self, call: Call, kernel: str) -> Stack:
-        """Work out all that does not depend on the tensors. Each new shape pays for this."""
+class Choice(NamedTuple):
+    route: Route
+    stack: Stack | None = None  # on a kernel's route

@@ -14,8 +14,8 @@ from fastgru import _torch
 from fastgru.backends import cpu
 from fastgru.backends.cpu.stack import BFLOAT16_DOTS
 from fastgru.backends.gpu import registry
-from fastgru.backends.interface import Call, Kind, Route
-from fastgru.dispatch import bfloat16, cache, check, gpu
+from fastgru.backends.interface import Call, Choice, Kind, Route
+from fastgru.dispatch import bfloat16, cache, gpu
 from fastgru.dispatch.rules import ROWWISE_HIDDEN
 
 BACKENDS = ("auto", "torch", "cpu", "triton", "cuda")
@@ -80,21 +80,21 @@ def _problem(device: torch.device, dtype: torch.dtype, requested: str) -> str | 
     return None
 
 
-def _fall_back(reason: str, requested: str, beyond_stock: bool = False) -> Route:
+def _refuse_if_named(reason: str, requested: str) -> None:
     if requested != "auto" and requested != "torch":
         raise RuntimeError(f"the {requested} backend cannot serve this call: {reason}")
-    return Route("torch", reason, kind=Kind.LOOP if beyond_stock else Kind.STOCK)
+
+
+def _fall_back(reason: str, requested: str, kind: Kind = Kind.STOCK) -> Route:
+    _refuse_if_named(reason, requested)
+    return Route("torch", reason, kind=kind)
 
 
 @_torch.constant_when_compiled
-def _gpu_problem(
-    device: torch.device, dtype: torch.dtype, kernel: str, checked: bool
-) -> str | None:
+def _gpu_problem(device: torch.device, dtype: torch.dtype, kernel: str) -> str | None:
     """Why a kernel that takes every batch cannot be counted on here, going by one size."""
     call = Call(device, dtype, 1, 1, ROWWISE_HIDDEN, ROWWISE_HIDDEN, training=True)
-    return registry.problem(call, kernel) or (
-        check.problem(call, kernel, False) if checked else None
-    )
+    return registry.problem(call, kernel)
 
 
 @_torch.constant_when_compiled
@@ -102,68 +102,84 @@ def _triton_problem(device: torch.device) -> str | None:
     return registry.triton_problem(device)
 
 
-def choose_kernel(call: Call, requested: str) -> Route:
-    """The route of a call whose tensors a kernel may read."""
-    if call.device.type == "cpu" and requested in _ON_CPU:
-        return _CPU_IN_BFLOAT16 if bfloat16.rounds_operands(call) else _CPU
-    route = gpu.choose(call, requested)
-    if route.backend != "torch":
-        return route
-    return _fall_back(route.reason, requested, call.needs_kernel)._replace(lasting=route.lasting)
+def choose_kernel(call: Call, requested: str) -> Choice:
+    """The kernel for a call whose sizes are final, and whose tensors a kernel may read."""
+    call = call.rounded()
+    key = (call, requested, cache.forced_kernel.get())
+    if (choice := cache.choices.get(key)) is None:
+        if call.device.type == "cpu" and requested in _ON_CPU:
+            route = _CPU_IN_BFLOAT16 if bfloat16.rounds_operands(call) else _CPU
+            choice = Choice(route, cpu.prepare(call, route.kernel))
+        else:
+            choice = gpu.choose(call, requested)
+        if len(cache.choices) >= cache.MOST_KEYS:
+            cache.choices.clear()
+        if choice.route.lasting:
+            cache.choices[key] = choice
+    if choice.stack is None:
+        _refuse_if_named(choice.route.reason, requested)
+    return choice
 
 
-def choose(call: Call, tensors: Sequence[Tensor], fits_onnx: bool) -> Route:
+def choose(call: Call, tensors: Sequence[Tensor], fits_onnx: bool) -> Choice:
     """The route of a GRU call on these tensors. `fits_onnx`: it has no masks and no resets."""
-    if call.frozen:
-        route = _choose_frozen(call, tensors)
-    elif fits_onnx and _torch.exports_to_onnx() and (call.ragged or call.needs_kernel):
-        return _fall_back(_torch.EXPORTED, request.name)._replace(kind=Kind.ONNX)
+    requested = request.name
+    if call.frozen and requested != "torch" and requested not in _ON_CPU:
+        _refuse_if_named("the weights are frozen for the CPU", requested)
+    if (
+        fits_onnx
+        and not call.frozen
+        and _torch.exports_to_onnx()
+        and (call.ragged or call.needs_kernel)
+    ):
+        route: Route | None = _fall_back(_torch.EXPORTED, requested, Kind.ONNX)
     else:
-        route = _choose(call, tensors)
+        route = _without_a_kernel_now(call, tensors, requested)
+    if route is not None:
+        choice = Choice(route)
+    else:
+        # With cuDNN switched off, `nn.GRU` is a loop of launches that any kernel beats.
+        is_loop = call.device.type == "cuda" and not _torch.cudnn_enabled()
+        choice = choose_kernel(call._replace(needs_kernel=True) if is_loop else call, requested)
+        if choice.stack is None:
+            kind = Kind.LOOP if call.needs_kernel else Kind.STOCK
+            choice = Choice(choice.route._replace(kind=kind))
+    if call.frozen and choice.route.backend == "torch":
+        choice = Choice(choice.route._replace(kind=Kind.FROZEN_LOOP))
     if request.routes is not None:
-        request.routes.append(route)
-    return route
+        request.routes.append(choice.route)
+    return choice
 
 
-def _choose_frozen(call: Call, tensors: Sequence[Tensor]) -> Route:
-    if request.name != "torch" and request.name not in _ON_CPU:
-        return _fall_back("the weights are frozen for the CPU", request.name)  # which raises
-    route = _choose(call, tensors)
-    return route._replace(kind=Kind.FROZEN_LOOP) if route.backend == "torch" else route
-
-
-def _choose(call: Call, tensors: Sequence[Tensor]) -> Route:
-    requested, obstacle = request.name, _torch.obstacle(tensors)
+def _without_a_kernel_now(call: Call, tensors: Sequence[Tensor], requested: str) -> Route | None:
+    """The route of a call that falls back, or whose kernel is chosen later."""
+    obstacle = _torch.obstacle(tensors)
     transformed = obstacle == _torch.TRANSFORMED
+    fallback = Kind.LOOP if call.needs_kernel or _torch.in_transform() else Kind.STOCK
     if reason := _problem(call.device, call.dtype, requested) or (not transformed and obstacle):
-        return _fall_back(reason, requested, call.needs_kernel or _torch.in_transform())
+        return _fall_back(reason, requested, fallback)
     if not (call.batch and call.input_size and call.hidden):
         # Nothing to compute, so no kernel is bypassed, whichever was requested.
         return Route("torch", "the batch or a size is zero", kind=Kind.LOOP)
 
     on_cpu = call.device.type == "cpu" and requested in _ON_CPU
-    if transformed or is_compiling():  # the sizes are not final, so a kernel is chosen later
+    if transformed or is_compiling():
         name = "cpu" if on_cpu else "triton" if requested == "auto" else requested
-        where, checked = (call.device, call.dtype), requested == "auto"
-        reason = None if on_cpu else _gpu_problem(*where, "stepped", checked)
+        reason = None if on_cpu else _gpu_problem(call.device, call.dtype, "stepped")
         # Without Triton, small layers are left.
-        if (
-            reason
-            and requested != "triton"
-            and call.hidden <= ROWWISE_HIDDEN
-            and call.form.reset_after
-        ):
-            name, reason = "cuda", _gpu_problem(*where, "rowwise", checked)
+        small = reason and call.form.reset_after and call.hidden <= ROWWISE_HIDDEN
+        if small and requested != "triton":
+            name, reason = "cuda", _gpu_problem(call.device, call.dtype, "rowwise")
         if reason:
-            return _fall_back(reason, requested, call.needs_kernel or transformed)
+            return _fall_back(reason, requested, fallback)
         kind = Kind.TRANSFORMED if transformed else Kind.COMPILED
         return Route(name, "a kernel is chosen once the sizes are final", kind=kind)
     if requested == "auto" and not call.needs_kernel:
         if on_cpu and bfloat16.stock_is_faster(call):
-            return _fall_back("this processor runs a large bfloat16 layer faster in stock", "auto")
+            return _fall_back("this processor runs a large bfloat16 layer faster in nn.GRU", "auto")
         if call.cell and not on_cpu:
-            return _fall_back("on a GPU, stock's cell takes less of the host's time", "auto")
-    return choose_kernel(call, requested)
+            return _fall_back("on a GPU, PyTorch's cell takes less of the host's time", "auto")
+    return None
 
 
 def choose_loss(x: Tensor, *others: Tensor | None) -> str:
@@ -188,4 +204,4 @@ def keeps_logits(hidden: Tensor, weight: Tensor) -> bool:
 def is_cudnn(call: Call, tensors: Sequence[Tensor]) -> bool:
     """Whether stock's operator is an eager call of cuDNN here, which has no double backward."""
     on_cudnn = call.device.type == "cuda" and not call.cell
-    return on_cudnn and not (is_compiling() or _torch.obstacle(tensors))
+    return on_cudnn and not (is_compiling() or _torch.obstacle(tensors)) and _torch.cudnn_enabled()

@@ -9,17 +9,12 @@ _SMALLEST_FOR_AMX = 384
 _FEWEST_UNITS = 20_000  # in all rows of a step
 
 
-def _is_wanted(call: Call) -> bool:
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else call.dtype
-    return dtype is torch.bfloat16
-
-
 def rounds_operands(call: Call) -> bool:
     """Whether the kernel uses bfloat16 dot products, if the processor has them."""
-    return call.hidden >= _SMALLEST_FOR_DOTS and _is_wanted(call)
+    return call.hidden >= _SMALLEST_FOR_DOTS and call.bfloat16_products
 
 
 def stock_is_faster(call: Call) -> bool:
     if call.ragged or call.hidden < _SMALLEST_FOR_AMX or call.batch * call.hidden < _FEWEST_UNITS:
         return False
-    return _is_wanted(call) and bool(torch.cpu.get_capabilities().get("amx_bf16"))
+    return call.bfloat16_products and bool(torch.cpu.get_capabilities().get("amx_bf16"))

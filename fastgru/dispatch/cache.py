@@ -7,13 +7,19 @@ from typing import Any
 from torch import Tensor
 
 from fastgru import _torch
+from fastgru.backends.interface import Choice
 
 MOST_KEYS = 4096
 MOST_PLANS_A_KEY = 16  # modules of several sizes may take the same input
 
 forced_kernel: ContextVar[str | None] = ContextVar("fastgru_kernel", default=None)
 _plans: dict[Hashable, tuple[tuple[Callable[..., bool], Any], ...]] = {}
-forget = _plans.clear
+choices: dict[Hashable, Choice] = {}  # compiled and transformed calls ask each time that they run
+
+
+def forget() -> None:
+    _plans.clear()
+    choices.clear()
 
 
 def find(key: Hashable, tensors: Sequence[Tensor]) -> Any:

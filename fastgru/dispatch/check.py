@@ -1,90 +1,144 @@
-"""Checks each variant of a kernel on the user's card at its first use, and keeps the verdict.
+"""Checks a kernel on the user's card at its first use, and keeps the verdict.
 
-The check runs in a child process: only there can a hang be ended, and a fault spare the caller's
-CUDA context.
+Numbers are compared in the caller's process. Only a child process can end a hang, so a kernel whose
+blocks wait on each other first runs in one, once for a card.
 """
 
 import contextlib
-import faulthandler
 import functools
 import hashlib
 import json
+import os
 import re
 import warnings
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import torch
 
 from fastgru import caches
 from fastgru.backends.gpu import registry
-from fastgru.backends.interface import Call
+from fastgru.backends.gpu.stack import Stack
+from fastgru.backends.interface import Call, Needs
 from fastgru.dispatch import card
-from fastgru.tuning.checks import examine
+from fastgru.tuning import checks
 from fastgru.tuning.isolation import Record, attempt, run_job
 
-SECONDS = 120  # to start the process, and as many to compile and check
 CAPTURING = "a kernel cannot have its first check while a CUDA graph is captured"
+STALL_SECONDS = 30  # for a few steps of a kernel that is compiled already
+_CHILD_SECONDS = 300
+_TICK = 0.1  # seconds
+_TILE_ROWS = 16
+# What only a running kernel causes, as PyTorch, Triton and the driver word it.
+_KERNEL_FAULT = re.compile(r"illegal.(memory|address|instr)|misaligned.addr|launch.fail", re.I)
 
 verdicts: dict[object, str | None] = {}
 warned: set[str] = set()
 
 
-def problem(call: Call, kernel: str, tuned: bool) -> str | None:
+def problem(call: Call, kernel: str, stack: Stack, tuned: bool) -> str | None:
     """Why a kernel that fits the call may not serve it. `tuned`: it passed in `tune` here."""
-    key = (card.identify(call.device), registry.variant(call, kernel))
-    if key[0] is card.INTERPRETER:
+    if card.identify(call.device) is card.INTERPRETER:
         return None
+    built = attempt({}, lambda: {"programs": stack.programs()})
+    if "programs" not in built:
+        return _failure(kernel, built)
+    if any(program.blocks_wait for program in built["programs"]):
+        in_child = functools.partial(_in_child, call, kernel, tuned)
+        if why := verdict(call.device, kernel, "it ends", in_child):
+            return why
+    binaries = sorted(set().union(*(program.binaries for program in built["programs"])))
+    # A binary takes other branches for each kind of input, and for one row, one tile or several.
+    kinds = (call.ragged, call.packed_positions is None, call.batch > 1, call.batch > _TILE_ROWS)
+    layer = (call.dtype, call.tf32, call.input_size, call.hidden, call.directions, call.bias)
+    compare = functools.partial(in_thread, call.device, checks.compare, call, kernel)
+    return verdict(call.device, kernel, (*binaries, *kinds, *layer), compare)
+
+
+def verdict(
+    device: torch.device, kernel: str, subject: object, check: Callable[[], Record]
+) -> str | None:
+    """Why the kernel fails `check`, which runs only if nothing is known of `subject` here."""
+    key = (card.identify(device), kernel, subject)
     if key not in verdicts:
         name = hashlib.sha256(repr((key, _compiled_by(kernel))).encode()).hexdigest()[:32]
         path = caches.directory("checks", "FASTGRU_CHECKS") / f"{kernel}-{name}.json"
         if (record := _stored(path)) is None:
-            if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 return CAPTURING
             with _in_turn(path):
-                record = _stored(path) or _check(call, kernel, tuned, path)
-        verdicts[key] = why = None if record.get("passed") else _failure(kernel, record, path)
-        if why and kernel not in warned:
-            warned.add(kernel)
-            warnings.warn(f"fastgru takes a slower route: {why}", stacklevel=2)
+                record = _stored(path) or _keep(check(), path)
+        again = f"; delete {path} to check again" if _stored(path) else ""
+        verdicts[key] = None if record.get("passed") else _failure(kernel, record) + again
     return verdicts[key]
 
 
+def warn(failures: Mapping[str, str]) -> None:
+    """Tell of the kernels that a choice passed over, unless all have been named before."""
+    if failures.keys() - warned:
+        warned.update(failures)
+        warnings.warn(f"fastgru takes a slower route: {'; '.join(failures.values())}", stacklevel=2)
+
+
+def in_thread(device: torch.device, check: Callable[..., Record], *arguments: object) -> Record:
+    """Run a check in a new thread, which has none of the caller's modes."""
+    if device.type == "cuda":  # a fault of earlier work is the caller's, and is raised to them
+        torch.cuda.synchronize(device)
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(attempt, {}, check, *arguments).result()
+
+
 def job(call: Call, kernel: str, expected: card.Card, seconds: float) -> Iterator[Record]:
-    """The first record says that the card can be used, and the second is the verdict."""
+    """The child's side. Its first record says that it can use the card, its second the verdict."""
     torch.zeros(1, device=call.device).item()
-    if card.identify(call.device) == expected:  # the caller may have changed the visible cards
-        yield {}
-        faulthandler.dump_traceback_later(seconds, exit=True)
-        yield attempt({}, examine, call, kernel)
+    if card.identify(call.device) != expected:  # the caller may have changed the visible cards
+        return
+    yield {}
+    call = checks.with_backward(call._replace(layers=1), kernel, Needs(False, True, False))
+    trial = checks.Trial(call, kernel, all_operands=True)
 
+    def run_to_the_end() -> Record:
+        trial.run()[-1].cpu()
+        return {"passed": True}
 
-def _check(call: Call, kernel: str, tuned: bool, path: Path) -> Record:
-    in_child = functools.partial(job, call, kernel, card.identify(call.device), SECONDS)
-    records, failure, log = run_job(in_child, 2 * SECONDS)
-    if len(records) == 1:
-        record: Record = {"passed": False, "stopped": failure, "log": log}
+    running = ThreadPoolExecutor(1).submit(attempt, {}, run_to_the_end)
+    # Ticks are counted in place of the clock, which goes on while a busy node suspends us.
+    if any(wait([running], _TICK).done for _ in range(round(seconds / _TICK))):
+        yield running.result()
     else:
-        record = records[1] if records else {"skipped": "no second process can use the card"}
-    if "skipped" in record and (tuned or not registry.KERNELS[kernel].blocks_wait):
-        with ThreadPoolExecutor(1) as pool:  # a new thread has none of the caller's modes
-            record = pool.submit(attempt, {}, examine, call, kernel).result()
-    # A signal or the host's exception may be no fault of the kernel: the next process asks again.
-    faulted = re.search(r"CUDA.error|\[CUDA]", record.get("exception", ""), re.IGNORECASE)
-    if "error" in record or faulted or record.get("stopped") == "exit status 1":
+        yield {"passed": False, "stalled": True}
+        os._exit(1)
+
+
+def _in_child(call: Call, kernel: str, tuned: bool) -> Record:
+    in_child = functools.partial(job, call, kernel, card.identify(call.device), STALL_SECONDS)
+    records, failure, _ = run_job(in_child, _CHILD_SECONDS)
+    if len(records) == 1:
+        return {"skipped": f"its process ended early: {failure}"}
+    if records:
+        return records[1]
+    advice = "no second process can use the card; run python -m fastgru tune"
+    return {"passed": True} if tuned else {"skipped": advice}
+
+
+def _keep(record: Record, path: Path) -> Record:
+    """Store only what the kernel itself did. After other trouble, the next process asks again."""
+    if record.keys() & {"error", "stalled"} or record.get("passed") or _is_fault(record):
         with contextlib.suppress(OSError):
             caches.write(path, json.dumps(record).encode())
     return record
 
 
-def _failure(kernel: str, record: Record, path: Path) -> str:
+def _is_fault(record: Record) -> bool:
+    return _KERNEL_FAULT.search(record.get("cause", "")) is not None
+
+
+def _failure(kernel: str, record: Record) -> str:
     if "skipped" in record:
-        return f"the {kernel} kernel is unchecked ({record['skipped']}); run python -m fastgru tune"
-    fault = "no answer" if "stopped" in record else "wrong numbers"
-    fault = record.get("exception", fault).strip()[-300:]
-    kept = f"; delete {path} to check again" if _stored(path) else ""
-    return f"the {kernel} kernel failed its check on this card ({fault}){kept}"
+        return f"the {kernel} kernel is unchecked ({record['skipped']})"
+    fault = record.get("cause", "no answer" if "stalled" in record else "wrong numbers")
+    return f"the {kernel} kernel failed its check on this card ({fault})"
 
 
 def _stored(path: Path) -> Record | None:
@@ -101,7 +155,7 @@ def _in_turn(path: Path) -> contextlib.ExitStack:
     held = contextlib.ExitStack()
     with contextlib.suppress(OSError, NotImplementedError):  # without the lock, each checks
         path.parent.mkdir(parents=True, exist_ok=True)
-        held.enter_context(FileLock(path.with_suffix(".lock"), timeout=3 * SECONDS))
+        held.enter_context(FileLock(path.with_suffix(".lock"), timeout=2 * _CHILD_SECONDS))
     return held
 
 
@@ -110,7 +164,7 @@ def _compiled_by(kernel: str) -> str:
     """A digest of the compilers' versions and of all that they are given."""
     files = sorted((Path(__file__).parents[1] / "backends").rglob("*.py"))
     parts: list[object] = [torch.__version__, card.triton_version(), *map(Path.read_bytes, files)]
-    if registry.KERNELS[kernel].backend == "cuda":
+    if kernel in registry.KERNELS and registry.KERNELS[kernel].backend == "cuda":
         from fastgru.backends.cuda import compiler
 
         parts += [compiler.version(), compiler.sources()]

@@ -6,29 +6,53 @@ from collections.abc import Iterator
 
 from fastgru.backends.gpu import registry
 from fastgru.backends.gpu.registry import KERNELS
-from fastgru.backends.interface import Call, Route
+from fastgru.backends.interface import Call, Choice, Route
 from fastgru.dispatch import cache, card, check, rules, table
 from fastgru.dispatch.table import CUDNN
 
 _MARGIN = 1.05  # a kernel must beat cuDNN by this much, as the call is not the shape measured
 _WAY_TO_CUDNN = 1e-5  # seconds that our checks add to `nn.GRU`, which the table timed alone
 
-_routes: dict[tuple[Call, str], Route] = {}  # compiled code asks at every call
 
-
-def choose(call: Call, requested: str) -> Route:
-    """The route under `auto`, `triton` or `cuda`: `torch` for cuDNN, or if there is no other."""
-    call = call.rounded()
+def choose(call: Call, requested: str) -> Choice:
+    """The kernel under `auto`, `triton` or `cuda`: `torch` for cuDNN, or if there is no other."""
     if forced := cache.forced_kernel.get():
-        why = registry.problem(call, forced)
-        return Route("torch", why) if why else _route(forced, "it was asked for by name")
-    if (route := _routes.get((call, requested))) is None:
-        route = _first_that_serves(call, requested)
-        if len(_routes) >= cache.MOST_KEYS:
-            _routes.clear()
-        if route.lasting:
-            _routes[call, requested] = route
-    return route
+        if why := registry.problem(call, forced):
+            return Choice(Route("torch", why))
+        return Choice(_route(forced, "it was asked for by name"), registry.prepare(call, forced))
+
+    # Batching by tokens brings many batch sizes, so those of about one size share a rank.
+    alike = call._replace(batch=_about(call.batch), packed_positions=None, needs=None)
+    problems: list[str] = []
+    failures: dict[str, str] = {}
+    choice = None
+    for kernel, reason, passed in _ranked(alike, requested):
+        if kernel == CUDNN:
+            problems.insert(0, f"cuDNN: {reason}")
+            break
+        # Asking whether a kernel fits may compile it, so each is asked only when its turn comes.
+        if why := _unfit(call, kernel, requested, passed):
+            problems.append(why)
+            continue
+        stack = registry.prepare(call, kernel)
+        checked = requested == "auto" or KERNELS[kernel].blocks_wait
+        if not (checked and (why := check.problem(call, kernel, stack, bool(passed)))):
+            choice = Choice(_route(kernel, reason), stack)
+            break
+        problems.append(why)
+        if why != check.CAPTURING:
+            failures[kernel] = why
+    check.warn(failures)
+    route, chosen = choice or Choice(Route("torch", "; ".join(dict.fromkeys(problems))))
+    return Choice(route._replace(lasting=check.CAPTURING not in problems), chosen)
+
+
+def _unfit(call: Call, kernel: str, requested: str, passed: bool | None) -> str | None:
+    if requested == "auto" and registry.loses_range(call, kernel):
+        return f"the {kernel} kernel lacks float32's range at this size"
+    if passed is False:
+        return f"the {kernel} kernel failed in `python -m fastgru tune` on this card"
+    return registry.problem(call, kernel)
 
 
 @contextlib.contextmanager
@@ -46,29 +70,7 @@ def force_kernel(kernel: str) -> Iterator[None]:
 def reload_tables() -> None:
     table.find.cache_clear()
     _ranked.cache_clear()
-    _routes.clear()
     cache.forget()
-
-
-def _first_that_serves(call: Call, requested: str) -> Route:
-    # Batching by tokens brings many batch sizes, so those of about one size share a rank.
-    alike = call._replace(batch=_about(call.batch), packed_positions=None)
-    problems: list[str] = []
-    for kernel, reason, passed in _ranked(alike, requested):
-        if kernel == CUDNN:
-            problems.insert(0, f"cuDNN: {reason}")
-            break
-        # Asking whether a kernel fits may compile it, so each is asked only when its turn comes.
-        why = registry.problem(call, kernel)
-        if not why and passed is False:
-            why = f"the {kernel} kernel failed in `python -m fastgru tune` on this card"
-        if not why and (requested == "auto" or KERNELS[kernel].blocks_wait):
-            why = check.problem(call, kernel, bool(passed))
-        if not why:
-            return _route(kernel, reason, check.CAPTURING not in problems)
-        problems.append(why)
-    reason = "; ".join(dict.fromkeys(problems))
-    return Route("torch", reason, lasting=check.CAPTURING not in problems)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -100,5 +102,5 @@ def _about(size: int) -> int:
     return size >> dropped << dropped
 
 
-def _route(kernel: str, reason: str, lasting: bool = True) -> Route:
-    return Route(KERNELS[kernel].backend, f"the {kernel} kernel: {reason}", kernel, lasting=lasting)
+def _route(kernel: str, reason: str) -> Route:
+    return Route(KERNELS[kernel].backend, f"the {kernel} kernel: {reason}", kernel)

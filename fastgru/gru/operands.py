@@ -3,15 +3,14 @@
 The registered operators and the rules for `torch.func` are both made of it.
 """
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastgru import _torch, backends, dispatch
-from fastgru.backends.interface import Call, Form, Kind, Layout, Multipliers, Needs, Stack
+from fastgru import _torch, dispatch
+from fastgru.backends.interface import Call, Form, Layout, Multipliers, Needs, Stack
 from fastgru.backends.torch import reference
 
 
@@ -88,6 +87,8 @@ class Operands(NamedTuple):
             bias=len(self.weights) == 4 * settings.layers * settings.directions,
             packed_positions=x.shape[0] if packed else None,
             cell=cell,
+            needs=Needs(True, False, True) if settings.training else None,
+            bfloat16_products=x.is_cpu and x.dtype is torch.bfloat16,
             frozen=settings.frozen_hidden > 0,
             form=Form(
                 reset_after=settings.reset_after,
@@ -107,16 +108,11 @@ SINGLE = len(Operands._fields) - 1  # the fields before the weights
 DIFFERENTIABLE = ("x", "h0", "decay", "hold")
 
 
-@functools.lru_cache(maxsize=1024)
-def _prepared(call: Call, backend: str, kernel: str) -> Stack:
-    return backends.load(backend).prepare(call, kernel)
-
-
 def _stack_for(call: Call, requested: str) -> Stack:
-    route = dispatch.choose_kernel(call, requested)
-    if route.kind is not Kind.KERNEL:
+    route, stack = dispatch.choose_kernel(call, requested)
+    if stack is None:
         raise RuntimeError(f"no kernel serves this compiled or transformed call: {route.reason}")
-    return _prepared(call.rounded(), route.backend, route.kernel)
+    return stack
 
 
 def forward(operands: Operands, settings: Settings, zeroed: bool) -> tuple[Tensor, Tensor, Tensor]:

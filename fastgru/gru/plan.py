@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fastgru import _torch, backends, dispatch
-from fastgru.backends.interface import PLAIN, Call, Form, Kind, Route, size_class
+from fastgru import _torch, dispatch
+from fastgru.backends.interface import PLAIN, Call, Form, Kind, Needs, Route, size_class
 from fastgru.dispatch import cache, request
 from fastgru.gru import arguments, autograd
 from fastgru.gru.arguments import BATCH_FIRST, CELL, Autocast, Options, OptionValues, PerStep
@@ -93,6 +93,15 @@ def _check_ragged(
     return input, Ragged(steps, batch, False, packable), checked
 
 
+def _products_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else dtype
+
+
+def _needs(x: Tensor, hx: Tensor | None, weights: Sequence[Tensor], per_step: PerStep) -> Needs:
+    h0, decay, hold = (t is not None and t.requires_grad for t in (hx, *per_step[1:]))
+    return Needs(x.requires_grad, h0, any(weight.requires_grad for weight in weights), decay, hold)
+
+
 def _is_on(probability: float) -> bool:
     return True if probability else False  # noqa: SIM210 - a branch settles a symbolic float
 
@@ -160,6 +169,8 @@ def _new_plan(
         cell=cell,
         form=form,
         frozen=frozen is not None,
+        needs=_needs(x, hx, weights, per_step) if differentiable else None,
+        bfloat16_products=x.device.type == "cpu" and _products_dtype(dtype) is torch.bfloat16,
     )
     unbatched = not packed and x.dim() == (1 if cell else 2)
     if hx is not None:
@@ -168,7 +179,8 @@ def _new_plan(
 
     draws = drops or form.recurrent_mask or _is_on(options.zoneout)
     has_steps = any(tensor is not None for tensor in per_step)
-    route = dispatch.choose(call, tensors, fits_onnx=not (packed or cell or draws or has_steps))
+    fits_onnx = not (packed or cell or draws or has_steps)
+    route, stack = dispatch.choose(call, tensors, fits_onnx)
     on_kernel = route.kind is Kind.KERNEL
     turned = bool(options.batch_first) and x.dim() == 3
     more = differentiable or autocast or unbatched or turned or draws or ragged or has_steps
@@ -176,9 +188,7 @@ def _new_plan(
         call=call,
         route=route,
         options=options,
-        stack=backends.load(route.backend).prepare(call.rounded(), route.kernel)
-        if on_kernel
-        else None,
+        stack=stack,
         saving=autograd.what_to_save(call, x, hx, weights, per_step)
         if on_kernel and differentiable
         else None,

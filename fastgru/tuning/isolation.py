@@ -67,7 +67,9 @@ def attempt(label: Record, measure: Callable[..., Record], *arguments: object) -
     except Exception as error:
         if any(sign in str(error) for sign in ("out of memory", "OUT_OF_MEMORY", "ALLOC_FAILED")):
             return label | {"skipped": "out of memory"}
-        return label | {"passed": False, "exception": traceback.format_exc()[-_LOG_TAIL:]}
+        cause = traceback.format_exception_only(error)[0].splitlines()[0]
+        trace = traceback.format_exc()[-_LOG_TAIL:]
+        return label | {"passed": False, "cause": cause, "exception": trace}
 
 
 def serve() -> None:

@@ -18,9 +18,9 @@ MODES = ("inference", "training")
 def check_kernel(
     kernel: str, precision: str, device: torch.device, cases: Sequence[Case]
 ) -> Iterator[Record]:
-    """A job: check each variant of the kernel that the cases need."""
+    """A job: check the kernel at each size among the cases."""
     calls = [case.call(precision, device) for case in served(kernel, precision, device, cases)]
-    for call in {registry.variant(call, kernel): call for call in calls}.values():
+    for call in dict.fromkeys(call._replace(ragged=False) for call in calls):
         yield attempt({"hidden": call.hidden, "batch": call.batch}, examine, call, kernel)
 
 

@@ -5,14 +5,13 @@ import os
 
 def answer_first_use_check(checks):
     """The check makes all its launches. Then each kernel is right, unless it is `miscomputing`."""
-    compare, layouts = checks._compare, checks._layouts
+    agreement = checks.agreement
 
     def answered(kernel, *arguments):
-        compare(kernel, *arguments)
-        return float(kernel == os.environ.get("SIMULATED_CARD_MISCOMPUTES")), True
+        passed = kernel != os.environ.get("SIMULATED_CARD_MISCOMPUTES")
+        return agreement(kernel, *arguments) | {"passed": passed}
 
-    # The packed reference has as many rows as it counts on the card, which is none.
-    checks._compare, checks._layouts = answered, lambda call: dict([*layouts(call).items()][:2])
+    checks.agreement = answered
 
 
 AFTER_IMPORT = {"fastgru.tuning.checks": answer_first_use_check}

@@ -105,20 +105,12 @@ def misalign(weight):
     assert weight.data_ptr() % 16 == 2
 
 
-def test_triton_has_a_binary_of_its_own_for_a_misaligned_weight():
+@pytest.mark.parametrize("kernel", ["cluster", "grid"])
+def test_a_kernel_gets_a_copy_of_a_misaligned_weight(kernel):
     gru, x = stack()
-    usual = forward("grid", gru, x)[0]
-    misalign(gru.weight_ih_l0)
-    launch = forward("grid", gru, x)[0]
-    assert launch.arguments["w_ih"] == gru.weight_ih_l0.data_ptr()
-    assert launch.binary != usual.binary
-
-
-def test_a_cuda_kernel_gets_a_copy_of_a_misaligned_weight():
-    gru, x = stack()
-    usual = [launch.binary for launch in forward("cluster", gru, x)]
+    usual = [launch.binary for launch in forward(kernel, gru, x)]
     misalign(gru.weight_hh_l0)
-    launches = forward("cluster", gru, x)
+    launches = forward(kernel, gru, x)
     assert launches[1].arguments["w_hh"] % 16 == 0
     assert [launch.binary for launch in launches] == usual
 

@@ -15,4 +15,4 @@ def cards(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: properties(device)[1:3])
     monkeypatch.setattr(driver, "load", lambda variant, device: None)
     monkeypatch.setattr(cublas, "serves", lambda device: True)
-    monkeypatch.setattr(check, "problem", lambda call, kernel, tuned: None)
+    monkeypatch.setattr(check, "problem", lambda *_: None)

@@ -1,6 +1,5 @@
 """The first-use check, with Triton's interpreter as the card where there is none."""
 
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest import mock
@@ -10,21 +9,21 @@ import torch
 
 import fastgru
 from fastgru.backends.gpu import registry
-from fastgru.backends.interface import Call, Form
+from fastgru.backends.interface import Call, Form, Needs
 from fastgru.dispatch import card, check, gpu
 from fastgru.tuning import checks
 from fastgru.tuning.isolation import Outcome
 from tests.backends.cuda.emulation import emulate
-from tests.dispatch.cards import DEVICES
 from tests.oracle import assert_close, device_of, double, gradients, pair
 
 pytest.importorskip("triton")
 from tests.dispatch import planted
 
 DEVICE = torch.empty(0, device=device_of("triton")).device
-CALL = Call(DEVICE, torch.float32, 2, 2, 3, 4, training=True)
-PASSED = Outcome([{}, {"passed": True, "error": [0.0]}], None, "")
+CALL = Call(DEVICE, torch.float32, 2, 4, 3, 4, training=True, needs=Needs(True, False, True))
+ENDED = Outcome([{}, {"passed": True}], None, "")
 NOT_STARTED = Outcome([], "exit status 1", "all CUDA-capable devices are busy")
+TIMED_OUT = Outcome([{}], "stopped after 300 s", "")
 real_problem = check.problem
 
 
@@ -37,7 +36,14 @@ def unknown_card(monkeypatch):
 @pytest.fixture
 def child(monkeypatch):
     """Answers in place of the child process."""
-    monkeypatch.setattr(check, "run_job", answers := mock.Mock(return_value=PASSED))
+    monkeypatch.setattr(check, "run_job", answers := mock.Mock(return_value=ENDED))
+    return answers
+
+
+@pytest.fixture
+def comparisons(monkeypatch):
+    """Answers in place of the comparison of numbers."""
+    monkeypatch.setattr(checks, "compare", answers := mock.Mock(return_value={"passed": True}))
     return answers
 
 
@@ -47,12 +53,21 @@ def as_a_new_process():
     gpu.reload_tables()
 
 
+def problem(call=CALL, fault=None, tuned=False):
+    stack = planted.Faulty(registry.prepare(call, "grid"), fault)
+    return check.problem(call, "grid", stack, tuned)
+
+
+def failures(folder):
+    return [path for path in folder.glob("checks/*.json") if '"passed": false' in path.read_text()]
+
+
 @pytest.mark.parametrize(
     ("fault", "words", "kept"),
     [
         ("gradient", "wrong numbers", True),
         ("stall", "no answer", True),
-        ("crash", "no answer", False),
+        ("crash", "ended early", False),
     ],
 )
 def test_a_planted_fault_costs_one_warning_and_the_result_is_right(
@@ -60,7 +75,7 @@ def test_a_planted_fault_costs_one_warning_and_the_result_is_right(
 ):
     monkeypatch.setattr(check, "job", partial(planted.job, fault))
     ours, stock = pair(3, 4, device=DEVICE)
-    x = torch.randn(2, 2, 3, device=DEVICE, requires_grad=True)
+    x = torch.randn(2, 4, 3, device=DEVICE, requires_grad=True)
     state = torch.get_rng_state()
     with planted.planted(fault), fastgru.backend("triton"), pytest.warns(match=words) as caught:
         found = ours(x)
@@ -70,68 +85,71 @@ def test_a_planted_fault_costs_one_warning_and_the_result_is_right(
     assert len([each for each in caught if "fastgru" in str(each.message)]) == 1
     expected = stock(double(x))
     assert_close(found, [*expected, *gradients(expected, list(stock.parameters()))])
-    assert len(list(tmp_path.glob("checks/grid-*.json"))) == kept
+    assert len(failures(tmp_path)) == kept
 
 
-def test_a_sound_kernel_is_checked_once_by_all_who_start_together(monkeypatch):
-    monkeypatch.setattr(check, "job", partial(planted.job, None))
-    monkeypatch.setattr(check, "run_job", children := mock.Mock(wraps=check.run_job))
+def test_a_sound_kernel_is_checked_once_by_all_who_start_together(child, comparisons):
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(check.problem, [CALL] * 3, ["grid"] * 3, [False] * 3)) == [None] * 3
+        assert list(pool.map(problem, [CALL] * 3)) == [None] * 3
     as_a_new_process()
-    assert gpu.choose(CALL._replace(steps=7, training=False), "triton").kernel == "grid"
-    assert children.call_count == 1
+    assert problem(CALL._replace(steps=8, batch=5)) is None
+    assert child.call_count == comparisons.call_count == 1
 
 
-def test_each_variant_and_each_compiler_has_its_own_verdict(child, monkeypatch):
-    others = ({"hidden": 5}, {"dtype": torch.float16}, {"batch": 4000}, {"form": Form(relu=True)})
-    for count, changes in enumerate(({}, *others), 1):
-        check.problem(CALL._replace(**changes), "grid", False)
-        assert child.call_count == count
+def test_each_binary_has_its_own_verdict_and_all_share_one_child(child, comparisons, monkeypatch):
+    others = [{"hidden": 5}, {"dtype": torch.float16}, {"form": Form(relu=True)}, {"needs": None}]
+    for count, changes in enumerate([{}, *others, {"batch": 4000}, {"ragged": True}], 1):
+        problem(CALL._replace(**changes))
+        assert (child.call_count, comparisons.call_count) == (1, count)
     as_a_new_process()
     monkeypatch.setattr(card, "triton_version", lambda: "9.9")
     monkeypatch.setattr(check, "_compiled_by", check._compiled_by.__wrapped__)
-    check.problem(CALL, "grid", False)
-    assert child.call_count == count + 1
+    problem()
+    assert (child.call_count, comparisons.call_count) == (2, count + 1)
 
 
-def test_a_damaged_verdict_or_a_cache_that_takes_none_costs_a_check(child, tmp_path, monkeypatch):
-    check.problem(CALL, "grid", False)
-    (path,) = tmp_path.glob("checks/*.json")
-    path.write_text('{"passed": "')
+def test_a_damaged_verdict_or_a_cache_that_takes_none_costs_a_check(
+    child, comparisons, tmp_path, monkeypatch
+):
+    problem()
+    for path in tmp_path.glob("checks/*.json"):
+        path.write_text('{"passed": "')
     for count in (2, 3):
         as_a_new_process()
-        assert check.problem(CALL, "grid", False) is None
-        assert child.call_count == count
+        assert problem() is None
+        assert child.call_count == comparisons.call_count == count
         monkeypatch.setenv("FASTGRU_CHECKS", str(path / "under a file"))
 
 
-def test_without_a_child_only_what_cannot_hang_is_checked_here(child, tmp_path):
+def test_without_a_child_a_kernel_that_waits_needs_tune(child, comparisons):
     child.return_value = NOT_STARTED
-    with pytest.warns(match="unchecked"):
-        assert "tune" in check.problem(CALL, "grid", False)
-    assert not list(tmp_path.glob("checks/*.json"))
+    assert "python -m fastgru tune" in problem()
+    assert comparisons.call_count == 0
+    as_a_new_process()
+    assert problem(tuned=True) is None
+    assert comparisons.call_count == 1
+
+
+def test_a_check_sees_none_of_the_callers_modes_and_leaves_the_generator():
     state = torch.get_rng_state()
-    with torch.inference_mode(), torch.autocast(DEVICE.type):
-        assert check.problem(CALL, "stepped", False) is None
+    with torch.inference_mode(), torch.autocast(DEVICE.type), torch.device("meta"):
+        stack = registry.prepare(CALL, "stepped")
+        assert check.problem(CALL, "stepped", stack, False) is None
     assert torch.equal(state, torch.get_rng_state())
-    as_a_new_process()
-    with planted.planted("trap"), pytest.warns(match="launch failure.*delete"):
-        assert check.problem(CALL, "grid", tuned=True)
 
 
-def test_nothing_is_checked_or_kept_during_a_capture(cards, child, monkeypatch):
-    monkeypatch.setattr(check, "problem", real_problem)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", capturing := mock.Mock())
-    call = Call(DEVICES["A100"], torch.float16, 9, 16, 256, 256)
-    with warnings.catch_warnings(action="error"):
-        route = gpu.choose(call, "auto")
-    assert (route.backend, route.lasting, child.call_count) == ("torch", False, 0)
-    capturing.return_value = False
-    assert gpu.choose(call, "auto").kernel == "grid"
-    as_a_new_process()
-    capturing.return_value = True
-    assert gpu.choose(call, "auto").kernel == "grid"
+@pytest.mark.parametrize("fault", [*planted.TROUBLES, "a busy node"])
+def test_only_the_kernels_own_failure_is_stored(fault, child, tmp_path):
+    child.return_value = TIMED_OUT if fault == "a busy node" else ENDED
+    with planted.planted(fault):
+        why = problem()
+    assert why is not None
+    assert len(failures(tmp_path)) == ("delete" in why) == (fault == "trap")
+
+
+def test_a_kernel_that_does_not_compile_is_passed_over(monkeypatch):
+    stack = mock.Mock(programs=mock.Mock(side_effect=RuntimeError("ptxas is missing")))
+    assert "ptxas is missing" in check.problem(CALL, "grid", stack, False)
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the report runs it on a card")
@@ -142,10 +160,10 @@ def test_a_cuda_kernel_passes_under_emulation():
 
 
 def test_a_fault_on_one_form_of_input_is_found():
+    call = CALL._replace(dtype=torch.float16, needs=None)
     with planted.planted("packed output"):
-        record = checks.examine(CALL._replace(dtype=torch.bfloat16), "grid")
-    assert [error > record["limit"] for error in record["error"]] == [False, False, True]
-    assert not record["passed"]
+        assert checks.compare(call._replace(ragged=True), "grid")["passed"]
+        assert not checks.compare(call._replace(ragged=True, packed_positions=8), "grid")["passed"]
 
 
 @pytest.mark.parametrize(
@@ -156,25 +174,5 @@ def test_a_fault_on_one_form_of_input_is_found():
     ],
 )
 def test_a_sound_kernel_passes_with_the_step_options(changes):
-    record = checks.examine(CALL._replace(**changes), "stepped")
+    record = checks.compare(CALL._replace(ragged=True, **changes), "stepped")
     assert record["passed"], record
-
-
-@pytest.mark.parametrize(
-    ("kernel", "steps", "batch", "features", "hidden"),
-    [
-        ("rowwise", 1, 1, 64, 64),
-        ("rowwise", 5000, 9000, 9, 64),
-        ("cluster", 1000, 3, 512, 512),
-        ("grid", 1000, 64, 1024, 1024),
-        ("stepped", 1000, 100_000, 2048, 2048),
-    ],
-)
-def test_the_check_is_small_and_takes_the_calls_own_binaries(
-    cards, kernel, steps, batch, features, hidden
-):
-    call = Call(DEVICES["H100"], torch.float16, steps, batch, features, hidden)
-    small = checks._stand_in(call, kernel)
-    assert registry.variant(small, kernel) == registry.variant(call, kernel)
-    assert small.training and small.steps > 2 and small.batch > 8
-    assert small.positions * (features + hidden) <= 2**21

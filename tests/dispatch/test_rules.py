@@ -7,11 +7,11 @@ import threading
 import pytest
 import torch
 
-import fastgru.__main__
 from fastgru import dispatch
 from fastgru.backends.gpu import registry
 from fastgru.backends.interface import Call, Form, Kind
-from fastgru.dispatch import check, gpu, table
+from fastgru.cli import info
+from fastgru.dispatch import gpu, table
 from tests.dispatch.cards import DEVICES
 
 pytest.importorskip("triton")
@@ -22,7 +22,7 @@ CALL = Call(DEVICES["A100"], torch.float16, 100, 16, 64, 64, training=True)
 
 
 def chosen(requested="auto", **changes):
-    route = gpu.choose(CALL._replace(**changes), requested)
+    route = gpu.choose(CALL._replace(**changes), requested).route
     return route.kernel or route.backend
 
 
@@ -37,7 +37,7 @@ def test_the_choice_is_within_a_tenth_of_the_best_that_fits(name, shipped, monke
             k for k in registry.KERNELS if k in entry.seconds and not registry.problem(call, k)
         ]
         best = min(entry.seconds[each] for each in (*fitting, table.CUDNN))
-        kernel = gpu.choose(call, "auto").kernel or table.CUDNN
+        kernel = gpu.choose(call, "auto").route.kernel or table.CUDNN
         assert kernel in (*fitting, table.CUDNN, "cluster")
         # At sizes that `cluster` has gained since, it counts as the best of the others.
         slowdowns.append(entry.seconds.get(kernel, best) / best)
@@ -52,19 +52,17 @@ def test_a_kernel_serves_where_triton_does_not(name, dtype, monkeypatch):
         monkeypatch.setitem(sys.modules, "fastgru.backends.triton", None)
     there = {"device": DEVICES[name], "dtype": dtype, "tf32": dtype == torch.float32}
     assert chosen(**there) == chosen(**there, ragged=True, packed_positions=900) == "rowwise"
-    route = gpu.choose(CALL._replace(**there, hidden=4096, needs_kernel=True), "auto")
+    route = gpu.choose(CALL._replace(**there, hidden=4096, needs_kernel=True), "auto").route
     assert route.backend == "torch" and "Triton" in route.reason
 
 
-def test_compiled_code_counts_only_on_kernels_that_serve_and_pass(monkeypatch):
+def test_compiled_code_counts_only_on_kernels_that_serve(monkeypatch):
     def kind(**changes):
-        return dispatch.choose(CALL._replace(**changes), [], False).kind
+        return dispatch.choose(CALL._replace(**changes), [], False).route.kind
 
     monkeypatch.setattr(dispatch, "is_compiling", lambda: True)
     assert kind(hidden=4096) is kind(device=DEVICES["T4"]) is Kind.COMPILED
     assert kind(device=DEVICES["T4"], hidden=129) is Kind.STOCK
-    monkeypatch.setattr(check, "problem", lambda call, kernel, tuned: "it failed")
-    assert kind() is Kind.STOCK
 
 
 def test_cudnn_keeps_what_is_in_doubt():
@@ -88,8 +86,8 @@ def test_a_call_that_cudnn_cannot_serve_gets_a_kernel_at_any_size():
 
 
 def test_what_no_kernel_serves_says_why():
-    assert "float64" in gpu.choose(CALL._replace(dtype=torch.float64), "triton").reason
-    assert "too large" in gpu.choose(CALL._replace(steps=2**31), "triton").reason
+    assert "float64" in gpu.choose(CALL._replace(dtype=torch.float64), "triton").route.reason
+    assert "too large" in gpu.choose(CALL._replace(steps=2**31), "triton").route.reason
 
 
 def test_a_forced_kernel_stays_in_its_thread():
@@ -105,5 +103,5 @@ def test_a_forced_kernel_stays_in_its_thread():
 
 
 def test_info_names_each_kernel_and_the_table():
-    text = fastgru.__main__.info.describe_gpu(DEVICES["H200"])
+    text = info.describe_gpu(DEVICES["H200"])
     assert "NVIDIA H200, sm_90" in text and "cluster: usable" in text and str(H100_TIMES) in text

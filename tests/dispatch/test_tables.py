@@ -30,7 +30,7 @@ FORMAT_2 = """{"identity": {"format": 2, "card": "NVIDIA A100-SXM4-80GB", "torch
 
 
 def chosen(requested="auto", **changes):
-    route = gpu.choose(CALL._replace(**changes), requested)
+    route = gpu.choose(CALL._replace(**changes), requested).route
     return route.kernel or route.backend
 
 
@@ -45,7 +45,7 @@ def test_auto_follows_a_near_measurement_and_says_so():
     assert chosen() == "grid"
     path = store(cudnn=3, grid=2, stepped=1)
     assert chosen() == chosen(steps=70, batch=20) == "stepped"
-    assert str(path) in gpu.choose(CALL, "auto").reason
+    assert str(path) in gpu.choose(CALL, "auto").route.reason
     assert chosen(training=False) == chosen(dtype=torch.bfloat16) == "grid"
     assert chosen(steps=1, batch=1) == chosen(device=DEVICES["RTX 4090"]) == "grid"
 
@@ -76,11 +76,11 @@ def test_a_kernel_that_no_card_has_proven_needs_the_users_own_tune(monkeypatch):
 
 def test_a_shipped_table_serves_its_architecture_until_the_user_has_a_nearer_one():
     call = Call(DEVICES["H200"], torch.float16, 256, 256, 1024, 1024, training=True)
-    route = gpu.choose(call, "auto")
+    route = gpu.choose(call, "auto").route
     assert route.kernel == "grid" and "sm90.json" in route.reason
     store(call._replace(steps=128), cudnn=1, grid=2, stepped=2)
-    assert gpu.choose(call, "auto").backend == "torch"
-    assert "sm90.json" in gpu.choose(call._replace(hidden=512), "auto").reason
+    assert gpu.choose(call, "auto").route.backend == "torch"
+    assert "sm90.json" in gpu.choose(call._replace(hidden=512), "auto").route.reason
 
 
 def test_a_kernel_that_a_table_does_not_know_keeps_its_place():
@@ -109,7 +109,7 @@ def test_calls_of_about_one_size_share_one_search(monkeypatch):
     searches = []
     monkeypatch.setattr(table, "nearest", searches.append)
     for steps in range(64, 128):
-        assert chosen(steps=steps, ragged=True, packed_positions=9 * steps) == "grid"
+        assert chosen(batch=steps, ragged=True, packed_positions=9 * steps) == "grid"
     assert len(searches) == 4
 
 

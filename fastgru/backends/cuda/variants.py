@@ -112,7 +112,13 @@ def geometry(kernel: str, which: str, call: Call, card: Card) -> Geometry:
     if call.hidden > (most := max_hidden(kernel, card)):
         raise KernelError(f"on this card the {kernel} kernel holds hidden sizes up to {most}")
     variant = Variant(f"{kernel}_{which}", call.dtype, 0, hidden=call.hidden, form=call.form)
-    return _GEOMETRIES[kernel](variant, call, card)
+    return _GEOMETRIES[kernel](variant._replace(scaled=is_scaled(call, kernel)), call, card)
+
+
+def is_scaled(call: Call, kernel: str) -> bool:
+    """Whether float32 is multiplied as float16 with scales, since TF32 would not fit on chip."""
+    too_large = kernel == "persistent" or (kernel == "cluster" and call.hidden > _TF32_HIDDEN)
+    return call.dtype == torch.float32 and too_large
 
 
 def max_hidden(kernel: str, card: Card) -> int:
@@ -136,7 +142,6 @@ def _rowwise(variant: Variant, call: Call, card: Card) -> Geometry:
 def _cluster(variant: Variant, call: Call, card: Card) -> Geometry:
     units, blocks = next(shape for shape in _SHAPES if shape[0] * shape[1] >= call.hidden)
     threads = units * _TILE_ROWS // 2
-    variant = variant._replace(scaled=call.dtype == torch.float32 and call.hidden > _TF32_HIDDEN)
     itemsize = 2 if variant.scaled else call.dtype.itemsize
     fragments = 3 * units * (units * blocks) * itemsize // (threads * FRAGMENT_BYTES)
     room = _REGISTER_FRAGMENTS[threads] - _displaced_fragments(variant, card)
@@ -168,9 +173,7 @@ def _displaced_fragments(variant: Variant, card: Card) -> int:
 
 def _persistent(variant: Variant, call: Call, card: Card) -> Geometry:
     """Small blocks have shorter steps. Large ones leave room for more groups, to share the rows."""
-    variant = variant._replace(
-        threads=32 * _PERSISTENT_WARPS, scaled=call.dtype == torch.float32, cooperative=True
-    )
+    variant = variant._replace(threads=32 * _PERSISTENT_WARPS, cooperative=True)
     batch_tiles = math.ceil(call.batch / _TILE_ROWS)
     options = []
     for units in (_TILE_UNITS, 2 * _TILE_UNITS):

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from fastgru.backends.gpu.program import NULL, Pointer, Program
 from fastgru.backends.gpu.sizes import Size
-from fastgru.backends.interface import Form
+from fastgru.backends.interface import Call, Form
 
 
 class Saved(enum.IntEnum):
@@ -103,6 +103,16 @@ class Recurrence(Protocol):
     def forward(self, program: Program, layer: Layer) -> None: ...
 
     def backward(self, program: Program, layer: Layer) -> None: ...
+
+
+class Products(Protocol):
+    """Adds to a program a layer's products over all steps."""
+
+    def project(self, program: Program, call: Call, layer: Layer) -> None: ...
+
+    def input_gradient(self, program: Program, call: Call, layer: Layer) -> None: ...
+
+    def weight_gradients(self, program: Program, call: Call, layer: Layer) -> None: ...
 
 
 def by_name(weights: tuple[Pointer, ...] | range, directions: int) -> dict[str, Pointer]:

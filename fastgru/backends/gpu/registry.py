@@ -1,12 +1,14 @@
 """The GPU kernels, and which calls each can serve. Importing this loads no Triton."""
 
 import functools
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from fastgru import backends
 from fastgru.backends.gpu import cublas
+from fastgru.backends.gpu.stack import Stack
 from fastgru.backends.interface import Call
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -43,23 +45,17 @@ def problem(call: Call, name: str) -> str | None:
     return why or backends.load(kernel.backend).problem(call, name)
 
 
-def variant(call: Call, name: str) -> tuple[object, ...]:
-    """What picks the binaries of a kernel that serves the call. A card's check holds for one."""
-    sizes = (call.input_size, call.hidden, call.directions, call.layers > 1, call.bias)
-    parts: list[object]
-    if KERNELS[name].backend == "triton":
-        from fastgru.backends.triton import tiles
+def loses_range(call: Call, name: str) -> bool:
+    """Whether the kernel multiplies float32 as float16 with scales, so that small values vanish
+    beside large ones."""
+    return KERNELS[name].backend == "cuda" and backends.load("cuda").is_scaled(call, name)
 
-        given = (call.dtype, call.tf32, call.batch, call.hidden, call.directions)
-        card = tiles.card_of(call.device)
-        parts = [tiles.stepped_tiling(card, *given, forward) for forward in (True, False)]
-    else:
-        from fastgru.backends.cuda import driver, variants
 
-        layers = [call, call._replace(input_size=call.directions * call.hidden)][: call.layers]
-        limits = driver.card(call.device)
-        parts = [variants.geometry(name, "forward", each, limits).variant for each in layers]
-    return (name, call.dtype, call.tf32, call.form, *sizes, *parts)
+def prepare(call: Call, name: str) -> Stack:
+    products = cublas if triton_problem(call.device) else backends.load("triton")
+    return Stack(
+        call, partial(backends.load(KERNELS[name].backend).Recurrence, kernel=name), products
+    )
 
 
 @functools.cache

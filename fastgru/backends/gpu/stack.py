@@ -1,17 +1,17 @@
 """All layers of a GRU as one program for each pass."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 from torch import dtype as DType
 
-from fastgru import backends
-from fastgru.backends.gpu import cublas, registry
 from fastgru.backends.gpu.layer import (
     PROJECTED_SLOTS,
     Gradient,
     Layer,
+    Products,
     Recurrence,
     by_name,
     saved_slots,
@@ -41,19 +41,26 @@ def describe_saved(call: Call, positions: int) -> tuple[int, DType]:
 
 class Stack:
     def __init__(
-        self, recurrence: Callable[[Call, str], Recurrence], call: Call, kernel: str
+        self, call: Call, recurrence: Callable[[Call], Recurrence], products: Products
     ) -> None:
         self._call, self._saved_a_position = call, describe_saved(call, 1)[0]
         dense = call.packed_positions is None and not call.cell
         self._leading = (STEPS, call.batch) if dense else (POSITIONS,)
         self._output_size = POSITIONS * (call.directions * call.hidden)  # of one layer
         self._state_size = call.directions * call.batch * call.hidden
-        self._products = cublas if registry.triton_problem(call.device) else backends.load("triton")
-        self._recurrences = [recurrence(call, kernel)]
+        self._products = products
+        self._recurrences = [recurrence(call)]
         if call.layers > 1:
-            later = recurrence(call._replace(input_size=call.directions * call.hidden), kernel)
+            later = recurrence(call._replace(input_size=call.directions * call.hidden))
             self._recurrences += [later] * (call.layers - 1)
-        self._programs: dict[Any, Program] = {}
+        self._forward = functools.cache(self._record_forward)
+        self._backward = functools.cache(self._record_backward)
+
+    def programs(self) -> list[Program]:
+        """Compile the call's passes. Multipliers pick no binary, so these programs have none."""
+        needs = self._call.needs
+        forward = self._forward(needs is not None, ())
+        return [forward] if needs is None else [forward, self._backward(needs, ())]
 
     def new_saved(self, x: Tensor) -> Tensor:
         return x.new_empty(x.numel() // self._call.input_size * self._saved_a_position)
@@ -68,8 +75,7 @@ class Stack:
         saved: Tensor | None,
     ) -> tuple[Tensor, Tensor | None]:
         factors, axes = ((), ()) if multipliers is NO_MULTIPLIERS else self._factors(multipliers, x)
-        if (program := self._programs.get(key := (saved is not None, axes))) is None:
-            program = self._programs[key] = self._record_forward(*key)
+        program = self._forward(saved is not None, axes)
         steps, positions = layout.steps(x), x.numel() // self._call.input_size
         return program.run(h0, x, saved, *layout, *weights, *factors, sizes=(steps, positions))
 
@@ -85,8 +91,7 @@ class Stack:
         needs: Needs,
     ) -> Gradients:
         factors, axes = ((), ()) if multipliers is NO_MULTIPLIERS else self._factors(multipliers, x)
-        if (program := self._programs.get(key := (needs, axes))) is None:
-            program = self._programs[key] = self._record_backward(*key)
+        program = self._backward(needs, axes)
         sizes = layout.steps(x), x.numel() // self._call.input_size
         of_x, of_h0, of_decay, of_hold, *of_weights = program.run(
             grad_output, grad_h_n, x, saved, *layout, *weights, *factors, sizes=sizes

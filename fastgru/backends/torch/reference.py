@@ -68,6 +68,13 @@ def _unpack(packed: Tensor, live: Tensor) -> Tensor:
     return packed[live.flatten().cumsum(0).view_as(live) - 1]
 
 
+def _pack(padded: Tensor, offsets: Tensor, count: int) -> Tensor:
+    """Its live steps in packed order. Indexing by a mask would wait for a GPU."""
+    positions = torch.arange(count, device=offsets.device)
+    steps = torch.searchsorted(offsets, positions, right=True) - 1
+    return padded[steps, positions - offsets[steps]]
+
+
 def stack(
     call: Call,
     x: Tensor,
@@ -129,7 +136,9 @@ def stack(
             finals.append(state)
         x = torch.cat(outputs, 2)
         x = x if live is None else torch.where(live.unsqueeze(2), x, 0)
-    return x[live] if packed else x, torch.stack(finals)
+    return x if layout.offsets is None else _pack(x, layout.offsets, leading[0]), torch.stack(
+        finals
+    )
 
 
 def gradients(

@@ -1,8 +1,5 @@
 """The GRU and the losses as Triton kernels. Importing this package imports Triton."""
 
-from functools import partial
-
-from fastgru.backends.gpu.stack import Stack, describe_saved
 from fastgru.backends.triton.launch import INTERPRETED
 from fastgru.backends.triton.loss import (
     backward_and_live_rows,
@@ -15,16 +12,13 @@ from fastgru.backends.triton.recurrence import Recurrence, problem
 
 __all__ = [
     "INTERPRETED",
+    "Recurrence",
     "backward_and_live_rows",
-    "describe_saved",
     "input_gradient",
     "linear_loss",
     "loss_backward",
     "loss_forward",
-    "prepare",
     "problem",
     "project",
     "weight_gradients",
 ]
-
-prepare = partial(Stack, Recurrence)

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import fastgru
-from fastgru import backends
 from fastgru.backends.gpu import cublas, registry
 from fastgru.backends.interface import NO_MULTIPLIERS, Call, Form, Layout, Needs
 from fastgru.backends.torch import reference
@@ -101,7 +100,7 @@ def compare_with_reference(call, groups, tolerance=1e-5):
     lengths = torch.arange(call.batch, device=DEVICE) % call.steps + 1
     x[~reference.live_steps(lengths, call.steps)] = torch.nan
     common = (Layout(lengths=lengths), NO_MULTIPLIERS)
-    stack = backends.load("triton").prepare(call, "stepped")
+    stack = registry.prepare(call, "stepped")
     saved = stack.new_saved(x).fill_(torch.nan)
     stack.forward(x, None, weights, *common, saved)
     found = stack.backward(

@@ -78,7 +78,7 @@ def run_layer(
     lengths = x.new_empty(batch, dtype=torch.int64) if ragged else None
     common = (weights, Layout(lengths=lengths), NO_MULTIPLIERS)
     with mock.patch.object(registry, "triton_problem", lambda _: None):
-        stack = backend.prepare(call, kernel)
+        stack = registry.prepare(call, kernel)
     saved = stack.new_saved(x) if training else None
     stack.forward(x, None, *common, saved)
     if training:

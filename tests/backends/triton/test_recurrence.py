@@ -12,6 +12,7 @@ from triton.runtime import interpreter
 import fastgru
 from benchmarks.gpu_report.checks import accuracy
 from fastgru.backends import triton as backend
+from fastgru.backends.gpu import registry
 from fastgru.backends.interface import NO_MULTIPLIERS, Call, Layout, Needs
 from fastgru.backends.triton import barrier, products, recurrence, tiles
 from fastgru.dispatch import gpu
@@ -36,7 +37,7 @@ def scan(kernel, stock, tf32=False, lengths=None):
     x, sizes = stock.x.detach(), (*stock.x.shape, case.hidden, case.directions)
     call = Call(DEVICE, x.dtype, *sizes, lengths is not None, True, tf32, bias=case.bias)
     common = (weights, Layout(lengths=lengths), NO_MULTIPLIERS)
-    stack = backend.prepare(call, kernel)
+    stack = registry.prepare(call, kernel)
     saved = stack.new_saved(x)
     results = stack.forward(x, stock.h0.detach(), *common, saved)
     kept = saved.clone()
