@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 CARD ?= build/card
 DRAWS ?= 2000
-SOURCES := pyproject.toml setup.py csrc/CMakeLists.txt csrc/zig.cmake csrc/gates.h $(wildcard csrc/cpu/*)
+SOURCES := pyproject.toml setup.py csrc/CMakeLists.txt csrc/zig.cmake csrc/gates.h $(wildcard csrc/core/* csrc/python/*)
 
 .PHONY: demo quick test lint bench sanitize test-card test-package test-ports
 
@@ -49,8 +49,13 @@ bench: $(VENV)/tools
 	$(BIN)/python -m pytest -q benchmarks --benchmark-quiet --benchmark-json build/timings.json
 	$(BIN)/python -m benchmarks.cpu.report build/timings.json
 
-# The C++ kernels under AddressSanitizer and UBSan, in a copy of the package. Needs GCC.
+# The core alone under ThreadSanitizer; then the extension under AddressSanitizer and UBSan, in a
+# copy of the package. Needs GCC.
 sanitize: $(VENV)/tools
+	$(BIN)/pip install -q cmake
+	$(BIN)/cmake -S tests/backends/cpu -B build/core -DCMAKE_CXX_FLAGS="-O2 -g1 -fsanitize=thread"
+	$(BIN)/cmake --build build/core --parallel 2
+	build/core/core_test
 	$(BIN)/pip install -q --no-deps --upgrade --target build/sanitized . \
 		--config-settings cmake.define.FASTGRU_SANITIZE=ON
 	cd build/sanitized && ASAN_OPTIONS=detect_leaks=0 FASTGRU_DRAWS=$(DRAWS) OMP_WAIT_POLICY=passive \

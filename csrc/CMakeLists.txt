@@ -53,37 +53,12 @@ execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 if(FASTGRU_SANITIZE)
   add_compile_options(-g1 -fsanitize=address,undefined -fno-sanitize-recover=all -DFASTGRU_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-nanobind_add_module(_cpu NOMINSIZE cpu/module.cpp cpu/memory.cpp cpu/threads.cpp)
-
-function(add_instruction_set name)
-  add_library(${name} OBJECT cpu/kernels.cpp)
-  target_compile_definitions(${name} PRIVATE FASTGRU_ISA=${name})
-  # The tiles are unrolled by hand; -O3's own unrolling and cloning only add size and build time.
-  target_compile_options(${name} PRIVATE -O2 -ffp-contract=fast -fno-math-errno ${ARGN})
-  target_link_libraries(_cpu PRIVATE ${name})
-endfunction()
-
-# The compiler is asked, since Python may run under emulation on another processor.
-include(CheckCXXSymbolExists)
-check_cxx_symbol_exists(__x86_64__ "" x86)
-
-add_instruction_set(baseline)
-if(x86)
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
-  include(CheckCXXSourceCompiles)
-  check_cxx_source_compiles([[int main() { asm("{vex} vpdpbusd %ymm0, %ymm0, %ymm0"); }]] avx_vnni)
-  if(NOT avx_vnni)  # binutils before 2.36, as on RHEL 9
-    target_compile_definitions(avx2 PRIVATE FASTGRU_NO_AVX_VNNI)
-  endif()
-endif()
-
+add_subdirectory(core)
+nanobind_add_module(_cpu NOMINSIZE python/module.cpp)
+target_link_libraries(_cpu PRIVATE fastgru_core)
 install(TARGETS _cpu LIBRARY DESTINATION fastgru)

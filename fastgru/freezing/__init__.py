@@ -12,11 +12,12 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from fastgru import _torch
+from fastgru.backends import cpu
 from fastgru.conversion import Model, convert, with_base
 from fastgru.freezing import precision
 from fastgru.freezing.modules import WEIGHT_PREFIXES, Frozen, FrozenGRU, FrozenGRUCell
 from fastgru.freezing.probes import Arguments, calls_of_example, probes_of
-from fastgru.freezing.storage import DTYPES, Stored, packed
+from fastgru.freezing.storage import DTYPES, Stored
 from fastgru.modules import GRU, GRUCell, describe_cell, describe_gru
 
 __all__ = ["DTYPES", "Frozen", "FrozenGRU", "FrozenGRUCell", "freeze"]  # pickles name the classes
@@ -93,7 +94,7 @@ def _pack(
         b_ih, b_hh = biases or [w_hh.new_zeros(len(w_hh))] * 2
         matrices += [Stored(w_ih, b_ih), Stored(w_hh, b_hh)]
     if least is torch.float32:
-        module.strips = [packed(matrix) for matrix in matrices]
+        module.strips = [cpu.pack(matrix) for matrix in matrices]
     else:
         probes = probes_of(options, weights[0], calls)
         module.strips, module.frozen_error = precision.choose(matrices, least, probes)

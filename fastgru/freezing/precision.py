@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fastgru import dispatch
+from fastgru.backends import cpu
 from fastgru.freezing.probes import STEPS, Probe
-from fastgru.freezing.storage import MOST_INT8_INPUTS, Stored, packed
+from fastgru.freezing.storage import MOST_INT8_INPUTS, Stored
 from fastgru.gru.arguments import dense_sizes
 from fastgru.gru.run import run
 
@@ -23,7 +24,7 @@ def choose(
     matrices: Sequence[Stored], least: torch.dtype, probes: Sequence[Probe]
 ) -> tuple[list[Tensor], float]:
     """The strips of these float32 matrices, in as few bits as are accurate, and their error."""
-    strips, error = [packed(matrix) for matrix in matrices], 0.0
+    strips, error = [cpu.pack(matrix) for matrix in matrices], 0.0
     lowest = [_rounded(matrix, least) for matrix in matrices]
     if all(rounded is None for rounded in lowest):
         return strips, error
@@ -69,7 +70,9 @@ def _rounded(matrix: Stored, dtype: torch.dtype) -> Tensor | None:
     if dtype is torch.int8 and not _FEWEST_INT8_INPUTS <= weight.shape[1] <= MOST_INT8_INPUTS:
         return None
     largest = torch.finfo(dtype if dtype.is_floating_point else weight.dtype).max
-    return packed(Stored.of(weight, matrix.bias, dtype)) if weight.abs().max() <= largest else None
+    return (
+        cpu.pack(Stored.of(weight, matrix.bias, dtype)) if weight.abs().max() <= largest else None
+    )
 
 
 def _outputs(strips: list[Tensor], probe: Probe) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastgru.backends import cpu
-from fastgru.backends.cpu.strips import LARGEST_BYTE, Stored, pack, unpack
+from fastgru.backends.cpu.strips import LARGEST_BYTE, Stored, unpack
 
 FORMAT = 1  # of what `state_dict` and pickle store
 DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.int8)
@@ -29,11 +29,6 @@ class Slot(NamedTuple):
         return weight, bias, scale
 
 
-def packed(matrix: Stored) -> Tensor:
-    """The strips that this processor's kernel reads."""
-    return pack(matrix, cpu.lanes())
-
-
 def save(slots: Sequence[Slot], strips: Sequence[Tensor], prefix: str) -> dict[str, Tensor]:
     """The entries of a `state_dict`."""
     entries = {prefix + _FORMAT_KEY: torch.tensor(FORMAT)}
@@ -52,7 +47,7 @@ def load(slots: Sequence[Slot], entries: dict[str, Tensor], prefix: str) -> list
             f"these weights are frozen in format {int(version)}, and this release of fastgru "
             f"reads format {FORMAT}"
         )
-    return [packed(_take(slot, entries, prefix)) for slot in slots]
+    return [cpu.pack(_take(slot, entries, prefix)) for slot in slots]
 
 
 def _take(slot: Slot, entries: dict[str, Tensor], prefix: str) -> Stored:

@@ -36,5 +36,5 @@ def test_a_git_url_installs_without_a_compiler(source, tmp_path):
 
 
 def test_it_installs_where_the_compiler_rejects_the_kernels(source, tmp_path):
-    (source / "csrc/cpu/kernels.h").write_text("#error unsupported\n")
+    (source / "csrc/core/views.h").write_text("#error unsupported\n")
     assert "it failed to compile" in install_and_describe(source, tmp_path / "site")

@@ -10,6 +10,7 @@ from torch import Tensor, get_num_threads
 
 from fastgru._torch import thread_pool
 from fastgru.backends.cpu.stack import NativeStack, saved_floats
+from fastgru.backends.cpu.strips import Stored, new_strips, one_lane_strips
 from fastgru.backends.interface import Call
 from fastgru.backends.loss_interface import Targets, as_rows, new_layer_gradients
 
@@ -18,7 +19,6 @@ problem: str | None = None
 try:
     extension = importlib.import_module("fastgru._cpu")
     extension.use_thread_pool(thread_pool(), False)
-    extension.use_capabilities([name for name, has in torch.cpu.get_capabilities().items() if has])
 except ImportError as error:
     _note = Path(__file__).parents[2] / "build_problem.txt"
     _cause = _note.read_text().strip() if _note.exists() else error
@@ -33,9 +33,13 @@ def prepare(call: Call, kernel: str) -> NativeStack:
     return NativeStack(extension, call, kernel)
 
 
-def lanes() -> int:
-    """The floats in a vector, for which frozen weights are packed."""
-    return extension.lanes() if extension else 1
+def pack(matrix: Stored) -> Tensor:
+    """A frozen matrix as the strips that this processor's kernel reads."""
+    if not extension:
+        return one_lane_strips(matrix)
+    strips = new_strips(matrix.weight, extension.lanes())
+    extension.pack(*(part if part is None else part.contiguous() for part in matrix), strips)
+    return strips
 
 
 def loss_forward(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:
@@ -67,10 +71,10 @@ def linear_loss(
     return loss, grads
 
 
-def _dense(targets: Targets) -> tuple[object, ...]:
-    """The same fields as the extension reads them: contiguous, with at most two axes."""
+def _dense(targets: Targets) -> Targets:
+    """The same targets as the extension reads them: contiguous, with at most two axes."""
     classes, lengths, class_weight, ignore_index, smoothing, reduction = targets
-    return (
+    return Targets(
         (classes if classes.dim() <= 2 else classes.flatten()).contiguous(),
         None if lengths is None else lengths.contiguous(),
         None if class_weight is None else class_weight.contiguous(),

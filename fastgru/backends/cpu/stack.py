@@ -1,7 +1,7 @@
 """A whole stack in one call of the extension, forward and backward."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads
@@ -13,20 +13,8 @@ BFLOAT16_DOTS = "bfloat16"  # the kernel whose products may round their operands
 _RECYCLED_FLOATS = 1 << 21
 
 
-class Settings(NamedTuple):
-    """What the extension cannot tell from the tensors."""
-
-    layers: int
-    directions: int
-    hidden: int
-    reset_after: bool
-    relu: bool
-    frozen: bool = False
-    bfloat16_dots: bool = False  # where the processor has them
-
-
 def saved_floats(call: Call, positions: int) -> int:
-    """Each layer's planes, as `Saved` in csrc/cpu/kernels.h lists them, and what it passes up."""
+    """Each layer's planes, as `Saved` in csrc/core/kernels.h lists them, and what it passes up."""
     plane = positions * call.directions * call.hidden
     planes = 6 if call.form.decay or call.form.recurrent_mask else 5
     passed = plane if call.dtype is torch.float32 else (plane + 1) // 2
@@ -35,18 +23,15 @@ def saved_floats(call: Call, positions: int) -> int:
 
 class NativeStack:
     def __init__(self, extension: Any, call: Call, kernel: str) -> None:
-        form = call.form
         self._extension, self._call = extension, call
-        settings = Settings(
-            call.layers,
-            call.directions,
-            call.hidden,
-            form.reset_after,
-            form.relu,
-            call.frozen,
-            kernel == BFLOAT16_DOTS,
+        self._gru = extension.Gru(
+            layers=call.layers,
+            directions=call.directions,
+            hidden=call.hidden,
+            reset_after=call.form.reset_after,
+            relu=call.form.relu,
+            bfloat16_dots=kernel == BFLOAT16_DOTS,
         )
-        self._settings = tuple(settings)  # C++ reads a plain tuple several times faster
         self._step_shape, self._state_shape = call.output_shape[1:], call.state_shape
         gates, count = 3 * call.hidden, 4 if call.bias else 2
         self._weight_shapes: list[tuple[int, ...]] = [
@@ -58,7 +43,7 @@ class NativeStack:
     def new_saved(self, x: Tensor) -> Tensor:
         floats = saved_floats(self._call, x.numel() // self._call.input_size)
         if floats >= _RECYCLED_FLOATS:
-            return self._extension.recycled([floats])
+            return self._extension.recycled(floats)
         return x.new_empty(floats, dtype=torch.float32)
 
     def forward(
@@ -72,18 +57,9 @@ class NativeStack:
     ) -> tuple[Tensor, Tensor | None]:
         output = x.new_empty(x.shape[0], *self._step_shape)
         h_n = None if self._call.cell else x.new_empty(*self._state_shape)
+        given = None if multipliers is NO_MULTIPLIERS else multipliers
         self._extension.stack_forward(
-            self._settings,
-            x,
-            h0,
-            weights,
-            layout.lengths,
-            layout.reset,
-            None if multipliers is NO_MULTIPLIERS else multipliers,
-            saved,
-            output,
-            h_n,
-            get_num_threads(),
+            self._gru, x, h0, weights, layout, given, saved, output, h_n, get_num_threads()
         )
         return output, h_n
 
@@ -116,12 +92,11 @@ class NativeStack:
             self._zeros_for(multipliers.hold, x) if needs.hold else None,
         )
         self._extension.stack_backward(
-            self._settings,
+            self._gru,
             x,
             weights,
-            layout.lengths,
-            layout.reset,
-            None if multipliers is NO_MULTIPLIERS else multipliers,
+            layout,
+            multipliers,
             saved,
             grad_output,
             grad_h_n,

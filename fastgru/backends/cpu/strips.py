@@ -1,8 +1,9 @@
 """A frozen weight matrix: the form that is stored, and the strips that the kernel reads.
 
-The strips are laid out for one width of vector; `Strips` in csrc/cpu/kernels.h describes them.
+The strips are laid out for one width of vector; `Strips` in csrc/core/core.h describes them.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -31,29 +32,29 @@ class Stored(NamedTuple):
         return self.weight.float() if self.scale is None else self.weight * self.scale.unsqueeze(1)
 
 
-def _per_unit(dtype: torch.dtype) -> int:
-    """How many of a unit's weights lie side by side."""
-    return 4 if dtype is torch.int8 else 1
+def _headers(dtype: torch.dtype) -> int:
+    return 3 if dtype is torch.int8 else 1
 
 
-def pack(stored: Stored, lanes: int) -> Tensor:
+def new_strips(weight: Tensor, lanes: int) -> Tensor:
+    (gates, inputs), per_lane = weight.shape, 4 // weight.itemsize
+    lines = _headers(weight.dtype) + math.ceil(inputs / per_lane)
+    return weight.new_empty(3 * math.ceil(gates / 3 / lanes), lines, lanes * per_lane)
+
+
+def one_lane_strips(stored: Stored) -> Tensor:
+    """For where there is no kernel. With one lane, a strip is a row behind its header."""
     weight, bias, scale = stored
-    hidden, per_lane = len(weight) // 3, 4 // weight.itemsize
-
-    def strips(matrix: Tensor, together: int) -> Tensor:
-        gates = F.pad(matrix.unflatten(0, (3, hidden)), (0, 0, 0, -hidden % lanes))
-        split = gates.unflatten(2, (-1, together)).unflatten(1, (-1, lanes))
-        return split.permute(1, 0, 3, 2, 4).flatten(0, 1).flatten(1).contiguous()
-
-    header = [bias] if scale is None else [bias, scale, weight.sum(1, dtype=torch.int32)]
-    words = torch.stack([line.view(torch.int32) for line in header], 1)
-    lines = strips(F.pad(weight, (0, -weight.shape[1] % per_lane)), _per_unit(weight.dtype))
-    whole = torch.cat([strips(words, 1), lines.view(torch.int32)], 1)
-    return whole.view(weight.dtype).unflatten(1, (-1, lanes * per_lane))
+    header = torch.stack([bias] if scale is None else [bias, scale, torch.zeros_like(scale)], 1)
+    per_lane = 4 // weight.itemsize
+    rows = torch.cat(
+        [header.view(weight.dtype), F.pad(weight, (0, -weight.shape[1] % per_lane))], 1
+    )
+    return rows.view(3, len(rows) // 3, -1, per_lane).transpose(0, 1).flatten(0, 1)
 
 
 def unpack(strips: Tensor, hidden: int, depth: int) -> Stored:
-    lanes, headers = strips.shape[2] * strips.itemsize // 4, 3 if strips.dtype is torch.int8 else 1
+    lanes, headers = strips.shape[2] * strips.itemsize // 4, _headers(strips.dtype)
 
     def matrix(part: Tensor, together: int, columns: int) -> Tensor:
         split = part.reshape(len(part) // 3, 3, -1, lanes, together).permute(1, 0, 3, 2, 4)
@@ -61,5 +62,5 @@ def unpack(strips: Tensor, hidden: int, depth: int) -> Stored:
         return gates.flatten(0, 1).clone(memory_format=torch.contiguous_format)
 
     bias, *rest = matrix(strips[:, :headers].view(torch.float32), 1, 2).unbind(1)
-    weight = matrix(strips[:, headers:], _per_unit(strips.dtype), depth)
+    weight = matrix(strips[:, headers:], 4 if strips.dtype is torch.int8 else 1, depth)
     return Stored(weight, bias.clone(), rest[0].clone() if rest else None)

@@ -13,7 +13,7 @@ from fastgru.backends.torch import reference, stock
 
 
 def rounded_to_bytes(rows: Tensor) -> Tensor:
-    """What `quantize` in csrc/cpu/frozen.h leaves of each row."""
+    """What `quantize` in csrc/core/tile.h leaves of each row."""
     scale = rows.abs().amax(-1, keepdim=True).clamp(1e-30, 1e30) / LARGEST_BYTE
     return (rows * scale.reciprocal()).clamp(-LARGEST_BYTE, LARGEST_BYTE).round() * scale
 

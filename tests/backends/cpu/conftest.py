@@ -24,7 +24,6 @@ def threads(request):
 
 @pytest.fixture(params=["dot products", "no dot products"])
 def dot_products(request):
-    present = [name for name, has in torch.cpu.get_capabilities().items() if has]
-    cpu.extension.use_capabilities(present if request.param == "dot products" else [])
+    cpu.extension.use_dot_products(request.param == "dot products")
     yield
-    cpu.extension.use_capabilities(present)
+    cpu.extension.use_dot_products(True)

@@ -1,83 +1,91 @@
-// Runs a bidirectional layer and a loss without Python, for an emulator. The arguments are steps,
-// batch, features, hidden and threads; float32 tensors come on stdin and leave on stdout. Two more, the
-// `Format` of frozen weights and whether to use dot products, run one step of those instead.
+// Runs the core under an emulator. The arguments are steps, batch, features, hidden and threads;
+// tensors come on stdin and leave on stdout. It trains a bidirectional layer under a loss. Given
+// the `Format` of each of two frozen matrices too, it runs those instead.
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
-#include <vector>
 
-#include "../../../csrc/cpu/kernels.h"
-
-namespace fastgru::baseline {
-extern const Kernels kernels;
-}
-using namespace fastgru;
+#include "core_support.h"
 
 std::deque<std::vector<float>> inputs, results;
 
-Matrix tensor(bool is_input, Index rows, Index columns) {
-  std::vector<float>& values = (is_input ? inputs : results).emplace_back(rows * columns);
-  if (is_input && std::fread(values.data(), 4, values.size(), stdin) != values.size()) std::abort();
-  return {{values.data(), Type::float32, {columns, 1}}, {rows, columns}};
+float* read_bytes(Index bytes) {
+  float* const data = inputs.emplace_back(ceil_div(bytes, 4)).data();
+  if (Index(std::fread(data, 1, bytes, stdin)) != bytes) std::abort();
+  return data;
+}
+float* given(Index count) { return read_bytes(4 * count); }
+float* result(Index count) { return results.emplace_back(count).data(); }
+
+void train(Gru gru, Input input, Threads threads) {
+  const Index steps = input.schedule.steps, batch = input.schedule.batch;
+  const Index rows = steps * batch, gates = 3 * gru.hidden, width = 2 * gru.hidden;
+  const auto weights = [&](float* (*take)(Index)) {
+    Weights own = {{dense(take(gates * gru.features), gates, gru.features)},
+                   {dense(take(gates * gru.hidden), gates, gru.hidden)}};
+    own.input.bias = {take(gates)};
+    own.hidden.bias = {take(gates)};
+    return own;
+  };
+  const Weights values[] = {weights(given), weights(given)};
+  gru.directions = 2;
+  gru.weights = values;
+  std::vector<float> saved(saved_floats(gru, input)), statistics(kStatistics * rows);
+  input.saved = saved.data();
+  float *const output = result(rows * width), *const h_n = result(batch * width);
+  run(forward, gru, input,
+      Forward{{}, lines(output, steps, batch, width), lines(h_n, 2, batch, gru.hidden)}, threads);
+
+  // The output serves as logits, and class 0 as every target.
+  std::vector<Index> classes(rows, 0), table(rows);
+  const Labels labels = {.rows = rows,
+                         .steps = 1,
+                         .classes = classes.data(),
+                         .smoothing = 0.1f,
+                         .reduction = Reduction::sum};
+  const Loss loss = {dense(output, rows, width), {labels, width, table.data()}, statistics.data()};
+  float one = 1, *const grad = result(rows * width);
+  loss_forward(gru.set, loss, result(1), threads);
+  loss_backward(gru.set, loss, {&one}, dense(grad, rows, width), threads);
+
+  const Lines grad_x = lines(result(rows * gru.features), steps, batch, gru.features);
+  const Weights grads[] = {weights(result), weights(result)};
+  run(backward, gru, input, Backward{lines(grad, steps, batch, width), {}, grad_x, {}, grads},
+      threads);
 }
 
-void write_results() {
-  for (const std::vector<float>& values : results)
-    std::fwrite(values.data(), 4, values.size(), stdout);
+void step_frozen(Gru gru, const Input& input, Format of_input, Format of_state, Threads threads) {
+  const Index batch = input.schedule.batch, gates = 3 * gru.hidden;
+  const Lines h0 = lines(given(batch * gru.hidden), 1, batch, gru.hidden);
+  const auto frozen = [&](Format format, Index columns) {
+    const StoredMatrix matrix = {read_bytes(gates * columns * 4 / Strips::per_lane(format)),
+                                 format,
+                                 gru.hidden,
+                                 columns,
+                                 given(gates),
+                                 format == Format::int8 ? given(gates) : nullptr};
+    float* const strips = inputs.emplace_back(pack(gru.set, matrix, nullptr) / 4).data();
+    pack(gru.set, matrix, strips);
+    return Linear{.frozen = {strips, format}};
+  };
+  const Weights weights = {frozen(of_input, gru.features), frozen(of_state, gru.hidden)};
+  gru.weights = &weights;
+  const Lines output = lines(result(batch * gru.hidden), 1, batch, gru.hidden);
+  run(forward, gru, input, Forward{h0, output}, threads);
 }
 
 int main(int count, char** arguments) {
-  const Index steps = std::atoi(arguments[1]), batch = std::atoi(arguments[2]);
-  const Index features = std::atoi(arguments[3]), hidden = std::atoi(arguments[4]);
-  const int threads = std::atoi(arguments[5]);
-  const Index positions = steps * batch;
-  const auto lines = [&](bool is_input, Index outer, Index width) {
-    return Lines{tensor(is_input, outer * batch, width).first, batch * width, width};
-  };
-  if (count > 6) {
-    const auto strips = [&, format = Format(std::atoi(arguments[6]))](Index depth) {
-      const Index vectors = 3 * ceil_div(hidden, 4) * Strips::vectors(format, depth);
-      return Strips{static_cast<char*>(tensor(true, vectors, 4).first.data), format};
-    };
-    Layer layer = {{steps, batch}, features, hidden, 1, lines(true, steps, features)};
-    const Forward forward = {lines(true, 1, hidden), lines(false, steps, hidden), {}};
-    layer.weights[0].frozen[kInput] = strips(features);
-    layer.weights[0].frozen[kState] = strips(hidden);
-    layer.dots.int8 = std::atoi(arguments[7]);
-    baseline::kernels.layer_forward(layer, forward, threads);
-    write_results();
-    return 0;
-  }
-  const auto weights = [&](bool is_input) {
-    return Weights{tensor(is_input, 3 * hidden, features), tensor(is_input, 3 * hidden, hidden),
-                   tensor(is_input, 1, 3 * hidden).first, tensor(is_input, 1, 3 * hidden).first};
-  };
-  std::vector<float> saved(2 * kSavedRead * positions * hidden), statistics(4 * positions);
-  const Layer layer = {{steps, batch},
-                       features,
-                       hidden,
-                       2,
-                       lines(true, steps, features),
-                       {weights(true), weights(true)},
-                       saved.data(),
-                       positions};
-  const Forward forward = {{}, lines(false, steps, 2 * hidden), lines(false, 2, hidden)};
-  baseline::kernels.layer_forward(layer, forward, threads);
-
-  // The output serves as logits, and class 0 as every target.
-  const std::vector<Index> classes(positions, 0);
-  const Loss loss = {
-      {forward.output.first, {positions, 2 * hidden}}, classes.data(), 0.1f, statistics.data()};
-  const Matrix grad = tensor(false, positions, 2 * hidden);
-  const std::vector<float> ones(positions, 1);
-  baseline::kernels.loss_forward(loss, threads);
-  baseline::kernels.loss_backward(loss, ones.data(), grad, threads);
-
-  const Backward backward = {{grad.first, batch * 2 * hidden, 2 * hidden},
-                             {},
-                             lines(false, steps, features),
-                             {},
-                             {weights(false), weights(false)}};
-  baseline::kernels.layer_backward(layer, backward, threads);
-  write_results();
+  const auto number = [&](int index) { return std::atoi(arguments[index]); };
+  const Index steps = number(1), batch = number(2), features = number(3);
+  const Gru gru = {.features = features, .hidden = number(4), .set = instruction_sets().front()};
+  const Threads threads = {number(5), pool_of<64>, true};
+  const Input input = {{steps, batch},
+                       lines(given(steps * batch * features), steps, batch, features)};
+  if (count > 6)
+    step_frozen(gru, input, Format(number(6)), Format(number(7)), threads);
+  else
+    train(gru, input, threads);
+  for (const std::vector<float>& values : results)
+    std::fwrite(values.data(), 4, values.size(), stdout);
+  std::fprintf(stderr, "%s, int8 dots: %d", gru.set.name, gru.set.int8_dots);
 }

@@ -5,7 +5,7 @@ import torch
 
 import fastgru
 from fastgru.backends import cpu
-from fastgru.backends.cpu.stack import Settings
+from fastgru.backends.interface import Layout
 from tests.oracle import (
     Case,
     assert_close,
@@ -109,6 +109,16 @@ def test_loss(instruction_set, threads, classes, weighted):
     assert_close([loss, *gradients([loss], [logits])], [expected, *gradients([expected], [exact])])
 
 
+def test_the_processor_has_the_instruction_sets_that_pytorch_finds():
+    has = torch.cpu.get_capabilities().get
+    needs = {
+        "avx512": ("avx512_f", "avx512_bw", "avx512_dq", "avx512_vl"),
+        "avx2": ("avx2", "fma3", "f16c"),
+    }
+    expected = [name for name, features in needs.items() if all(map(has, features))]
+    assert cpu.extension.instruction_sets()[:-1] == expected
+
+
 def through_candidate(values, dtype=torch.float32):
     """tanh of each value, from a cell whose update gate is shut."""
     cell = fastgru.GRUCell(1, 1).requires_grad_(False)
@@ -133,10 +143,9 @@ def test_sixteen_bit_conversions_match_pytorch(instruction_set, dtype):
         state, lengths = values.view(1, -1, 1), torch.zeros(len(values)).long()
         x, h_n = torch.zeros_like(state), torch.zeros_like(state, dtype=result_dtype)
         weights = [state.new_zeros(3, 1)] * 2
-        settings = Settings(1, 1, 1, True, False)
-        cpu.extension.stack_forward(
-            settings, x, state, weights, lengths, None, None, None, x, h_n, 1
-        )
+        gru = cpu.extension.Gru(layers=1, directions=1, hidden=1)
+        layout = Layout(lengths=lengths)
+        cpu.extension.stack_forward(gru, x, state, weights, layout, None, None, x, h_n, 1)
         torch.testing.assert_close(h_n, state.to(result_dtype), rtol=0, atol=0, equal_nan=True)
 
     every = torch.arange(-(2**15), 2**15).short().view(dtype)

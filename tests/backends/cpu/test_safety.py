@@ -4,6 +4,7 @@ import ctypes
 import gc
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,9 +13,15 @@ from hypothesis import strategies as st
 
 import fastgru
 from fastgru.backends import cpu
-from fastgru.backends.cpu.stack import Settings
+from fastgru.backends.cpu.strips import Stored
+from fastgru.backends.interface import Gradients, Layout, Multipliers
+from fastgru.backends.loss_interface import Targets
 
 SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
+
+
+def editable(record):
+    return SimpleNamespace(**record._asdict())
 
 
 def valid_calls():
@@ -22,24 +29,33 @@ def valid_calls():
     new = torch.randn
     x, output, state, saved = new(4, 3, 5), new(4, 3, 6), new(2, 3, 6), new(13 * 72)
     weights = [new(shape) for features in (5, 6) for shape in ((18, features), (18, 6), 18, 18)]
-    settings = Settings(layers=2, directions=1, hidden=6, reset_after=False, relu=True)
+    gru = cpu.extension.Gru(layers=2, directions=1, hidden=6, reset_after=False, relu=True)
     factors = [new(2, 4, 3, 1, 6), new(2, 4, 3, 1, 6), new(2, 3, 6), new(1, 4, 3, 6)]
-    layout = [torch.tensor([4, 0, 2]), torch.zeros(4, 3).bool(), factors, saved]
+    rows = Layout(lengths=torch.tensor([4, 0, 2]), reset=torch.zeros(4, 3).bool())
+    layout = [editable(rows), editable(Multipliers(*factors)), saved]
     grads = [new(4, 3, 5), new(2, 3, 6), [new(3, *w.shape) for w in weights]]
-    grads += [new(2, 4, 3, 1, 6), new(2, 4, 3, 1, 6)]
-    targets = [6 - torch.arange(6).view(2, 3), torch.tensor([3, 1]), new(7), -100, 0.1, "none"]
+    grads = editable(Gradients(*grads, new(2, 4, 3, 1, 6), new(2, 4, 3, 1, 6)))
+    classes = 6 - torch.arange(6).view(2, 3)
+    targets = editable(Targets(classes, torch.tensor([3, 1]), new(7), -100, 0.1, "none"))
     layer = [new(6, 4), new(7, 4), new(7)]
     return {
-        "stack_forward": [settings, x, state, weights, *layout, output, new(2, 3, 6)],
-        "stack_backward": [settings, x, weights, *layout, output, state, grads, 3],
+        "stack_forward": [gru, x, state, weights, *layout, output, new(2, 3, 6)],
+        "stack_backward": [gru, x, weights, *layout, output, state, grads, 3],
+        "pack": [new(18, 5), new(18), new(18), cpu.pack(Stored(new(18, 5), new(18)))],
         "loss_forward": [new(6, 7), targets, new(20), new(6)],
         "loss_backward": [new(6, 7), targets, new(20), new(6), new(6, 7)],
         "linear_loss": [*layer, targets, new(6), new(6), *map(torch.empty_like, layer)],
     }
 
 
-def lists_in(values):
-    return [values, *(own for each in values if isinstance(each, list) for own in lists_in(each))]
+def tensors_in(holder):
+    """Yields (holder, key, tensor) for each tensor among nested arguments."""
+    holder = vars(holder) if isinstance(holder, SimpleNamespace) else holder
+    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+        if isinstance(value, torch.Tensor):
+            yield holder, key, value
+        elif isinstance(value, list | SimpleNamespace):
+            yield from tensors_in(value)
 
 
 def freed(tensor, offset=0):
@@ -66,23 +82,30 @@ DAMAGE = {
 @pytest.mark.parametrize("function", valid_calls())
 def test_any_damaged_tensor_is_refused(function, damage):
     arguments, call = valid_calls()[function], getattr(cpu.extension, function)
-    call(*arguments, 2)
-    for holder in lists_in(arguments):
-        for index, tensor in enumerate(holder):
-            reshaped_reset = damage == "another axis" and getattr(tensor, "dtype", 0) is torch.bool
-            if isinstance(tensor, torch.Tensor) and not reshaped_reset:
-                holder[index] = DAMAGE[damage](tensor)
-                with pytest.raises((RuntimeError, ValueError, IndexError, BufferError)):
-                    call(*arguments, 2)
-                holder[index] = tensor
+    threads = [] if function == "pack" else [2]
+    call(*arguments, *threads)
+    for holder, key, tensor in tensors_in(arguments):
+        if damage == "another axis" and tensor.dtype is torch.bool:  # `reset` may have any shape
+            continue
+        holder[key] = DAMAGE[damage](tensor)
+        with pytest.raises((RuntimeError, ValueError, IndexError, BufferError)):
+            call(*arguments, *threads)
+        holder[key] = tensor
 
 
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(st.lists(st.integers(-2, 5) | st.sampled_from([2**62, -(2**63)]), min_size=1, max_size=4))
 def test_packed_lengths_are_right_or_refused(lengths):
     weights, output = [torch.zeros(6, 3), torch.zeros(6, 2)], torch.ones(5, 2)
-    arguments = (Settings(1, 1, 2, True, False), torch.ones(5, 3), None, weights)
-    arguments += (torch.tensor(lengths), None, None, None, output, None, 1)
+    arguments = (cpu.extension.Gru(1, 1, 2), torch.ones(5, 3), None, weights)
+    arguments += (
+        Layout(lengths=torch.tensor(lengths)),
+        None,
+        None,
+        output,
+        None,
+        1,
+    )
     if sum(lengths) == 5 and min(lengths) >= 0 and lengths == sorted(lengths, reverse=True):
         cpu.extension.stack_forward(*arguments)
         assert not output.any()

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "activations.h"
-#include "frozen.h"
+#include "projector.h"
 
 namespace fastgru::FASTGRU_ISA {
 
@@ -22,11 +22,10 @@ inline bool reads_h0_in_place(const Layer& layer, const Forward& io) {
 }
 
 // One part of the forward scan: a range of hidden units.
-template <class Projector>
 class ForwardWorker {
  public:
   // `exchange` holds two copies of each group's whole state, if its members have to share one.
-  ForwardWorker(const Partition& partition, int part, Arena& memory, const Layer& layer,
+  ForwardWorker(Arena& memory, const Partition& partition, int part, const Layer& layer,
                 const Forward& io, float* exchange)
       : layer_(layer),
         schedule_(layer.schedule),
@@ -35,18 +34,20 @@ class ForwardWorker {
         members_(partition.members),
         units_(partition.units(part)),
         slice_floats_(partition.slice_rows * layer.hidden),
+        plane_floats_(layer.plane_floats()),
         chunk_rows_(chunk_rows(partition, layer)),
-        input_(projector(partition, memory, kInput, chunk_rows_ / partition.slice_rows)),
-        hidden_(projector(partition, memory, kState, 1)),
-        input_sums_(memory, chunk_rows_ * partition.most_units),
-        hidden_sums_(memory, partition.slice_rows * partition.most_units),
+        input_(memory, layer, &Weights::input, layer.features, units_,
+               usage(partition, chunk_rows_ / partition.slice_rows), false),
+        hidden_(memory, layer, &Weights::hidden, layer.hidden, units_, usage(partition, 1),
+                layer.reset_before),
         state_(take_rows(partition, memory, true)),
         read_(layer.scales_state() ? take_rows(partition, memory, true) : state_),
         gated_(take_rows(partition, memory, layer.reset_before)),
         hold_(take_rows(partition, memory, bool(layer.hold[0]))),
         staged_(memory.take<float>(layer.x.first.plain() ? 0 : chunk_rows_ * layer.features)),
         pointers_(memory.take<const float*>(chunk_rows_)),
-        exchange_(members_ > 1 ? exchange + part / members_ * 2 * slice_floats_ : nullptr) {}
+        exchange_(exchange && members_ > 1 ? exchange + part / members_ * 2 * slice_floats_
+                                           : nullptr) {}
 
   // One task. each(phase) calls phase(worker) for the workers that this thread has claimed.
   template <class Each>
@@ -73,8 +74,8 @@ class ForwardWorker {
 
  private:
   void start(Index direction, Range ranks) {
-    input_.use(layer_.weights[direction]);
-    hidden_.use(layer_.weights[direction]);
+    input_.use(direction);
+    hidden_.use(direction);
     direction_ = direction;
     ranks_ = ranks;
     steps_ = schedule_.length(ranks.begin);
@@ -107,15 +108,13 @@ class ForwardWorker {
                   : nullptr;
   }
 
-  Projector projector(const Partition& partition, Arena& memory, Operand operand,
-                      Index steps_a_call) const {
+  Usage usage(const Partition& partition, Index steps_a_call) const {
     const Index tasks =
         ceil_div(partition.slices * layer_.directions, max(partition.groups, layer_.directions));
-    const Usage usage = {.most_units = partition.most_units,
-                         .most_rows = steps_a_call * partition.slice_rows,
-                         .calls = tasks * ceil_div(schedule_.steps, steps_a_call),
-                         .rows = tasks * schedule_.steps * partition.slice_rows};
-    return Projector(memory, layer_, operand, units_, usage);
+    return {.most_units = partition.most_units,
+            .most_rows = steps_a_call * partition.slice_rows,
+            .calls = tasks * ceil_div(schedule_.steps, steps_a_call),
+            .rows = tasks * schedule_.steps * partition.slice_rows};
   }
 
   Index row(Index i) const { return schedule_.row(ranks_.begin + i); }
@@ -134,7 +133,7 @@ class ForwardWorker {
         pointers_[count] = line.plain() ? line.floats() : staged_ + count * layer_.features;
       }
     }
-    input_(pointers_, count, input_sums_);
+    input_(pointers_, count);
     chunk_end_ = done;
     chunk_row_ = 0;
   }
@@ -173,10 +172,7 @@ class ForwardWorker {
   // Multiplies by W_hh, computes the gates and the new state, and writes the output.
   FASTGRU_INLINE void end_step(Index step, Index live) {
     const Index width = units_.size();
-    if (gated_)
-      project_gates(live, {2, 3});
-    else
-      hidden_(pointers_, live, hidden_sums_, {0, 3});
+    hidden_(pointers_, live, /*second=*/gated_);
 
     // With all units in one thread the rows follow each other, so a vector runs on across the
     // batch and is full however small the hidden size.
@@ -203,16 +199,12 @@ class ForwardWorker {
         read(hold_ + i * width, hold.at(step, row(i)), units_.begin, width);
   }
 
-  __attribute__((noinline)) void project_gates(Index live, Range gates) {
-    hidden_(pointers_, live, hidden_sums_, gates);
-  }
-
   // With the reset before the product: computes r and z's sum, and publishes r times the state.
   __attribute__((noinline)) void apply_reset_gate(Index live) {
     const Index width = units_.size();
-    project_gates(live, {0, 2});
-    const float *const x = input_sums_[0] + chunk_row_ * width, *const state = read_;
-    float *const h = hidden_sums_[0], *const gated = gated_;
+    hidden_(pointers_, live);
+    const float *const x = input_.sums[0] + chunk_row_ * width, *const state = read_;
+    float *const h = hidden_.sums[0], *const gated = gated_;
     for_vectors(live * width, [&](Index i, Index count) INLINE_LAMBDA {
       const Floats r = Math::sigmoid(load(x + i, count) + load(h + i, count));
       store(h + i, r, count);  // in the place of its sum
@@ -223,7 +215,7 @@ class ForwardWorker {
 
   void scale_state(Index step, Index i) {
     const Index width = units_.size(), first = units_.begin;
-    const Index plane = layer_.capacity * layer_.hidden;
+    const Index plane = plane_floats_;
     const Line decay = layer_.decay.at_if_present(step, row(i));
     const Line mask = layer_.recurrent_mask.at_if_present(direction_, row(i));
     float *const state = state_ + i * width, *const read = read_ + i * width;
@@ -241,9 +233,9 @@ class ForwardWorker {
   // The step without options knows at compile time whether it saves; the others look at `saved`.
   template <bool plain, bool saves>
   void update(Index input_at, Index at, Index length, float* saved) {
-    const float *const x = input_sums_.data + input_at, *const h = hidden_sums_.data + at;
-    const Index x_step = input_sums_.step, h_step = hidden_sums_.step;
-    const Index plane = layer_.capacity * layer_.hidden;
+    const float *const x = input_.sums.data + input_at, *const h = hidden_.sums.data + at;
+    const Index x_step = input_.sums.step, h_step = hidden_.sums.step;
+    const Index plane = plane_floats_;
     const bool relu = !plain && layer_.relu, saves_state = plain || !layer_.scales_state();
     const float* const gated = !plain && gated_ ? gated_ + at : nullptr;
     const float* const hold = !plain && hold_ ? hold_ + at : nullptr;
@@ -292,9 +284,8 @@ class ForwardWorker {
   const bool plain_;
   const Index members_;
   const Range units_;
-  const Index slice_floats_, chunk_rows_;
+  const Index slice_floats_, plane_floats_, chunk_rows_;
   Projector input_, hidden_;
-  const Planes input_sums_, hidden_sums_;
   // Rows of this member's units: the state, what the products read of it, that times r, and hold.
   float *const state_, *const read_, *const gated_, *const hold_;
   float* const staged_;
@@ -305,16 +296,13 @@ class ForwardWorker {
   Range ranks_ = {};
 };
 
-inline void layer_forward(const Layer& layer, const Forward& io, int threads) {
+inline Index layer_forward(const Layer& layer, const Forward& io, Threads threads, Arena memory) {
   const Partition partition(layer, threads);
-  const Index exchange =
-      partition.members > 1 ? partition.groups * 2 * partition.slice_rows * layer.hidden : 0;
+  float* const exchange = memory.take<float>(
+      partition.members > 1 ? partition.groups * 2 * partition.slice_rows * layer.hidden : 0);
   const bool has_barriers = layer.schedule.steps > 1 || !reads_h0_in_place(layer, io);
-  if (layer.frozen())
-    Workers<ForwardWorker<FrozenProjector>, Forward>(partition, layer, io, exchange)
-        .run(has_barriers);
-  else
-    Workers<ForwardWorker<Projector>, Forward>(partition, layer, io, exchange).run(has_barriers);
+  run_scan<ForwardWorker>(memory, partition, layer, io, exchange, has_barriers);
+  return memory.bytes();
 }
 
 }  // namespace fastgru::FASTGRU_ISA

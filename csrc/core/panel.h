@@ -1,12 +1,11 @@
-// The register tiles that every matrix product is made of, and the packing of their operands.
+// The general product's operands, packed as panels, and some rows times one panel.
 #pragma once
 
-#include "dots.h"
+#include "tile.h"
 
 namespace fastgru::FASTGRU_ISA {
 
-constexpr int kPanelVectors = 3;
-constexpr int kPanelWidth = kPanelVectors * kLanes;
+constexpr int kPanelWidth = kTileVectors * kLanes;
 constexpr Index kFewRows = 4;  // no more than these do not repay packing
 
 // The processor does not follow short pieces of rows that lie far apart.
@@ -33,8 +32,8 @@ FASTGRU_INLINE Floats load_line(const Matrix& source, Index first_row, Index dep
 // Copies source[first_row : +depth, first_column : +width] to lines `pitch` apart, padded with
 // zeros to one vector. `width` is at most a vector.
 template <bool paired>
-void pack_strip(const Matrix& source, Index first_row, Index depth, Index first_column, Index width,
-                float* target, Index pitch) {
+void pack_columns(const Matrix& source, Index first_row, Index depth, Index first_column,
+                  Index width, float* target, Index pitch) {
   const Index lines = words(depth, paired), per_line = 1 + paired;
   if (source.first.axis.dense() || !source.rows.dense()) {
     const Matrix local = source;
@@ -96,8 +95,8 @@ void pack_panels(const Matrix& source, Index first_row, Index depth, Index first
     if (source.first.plain()) pack_rows(Type::float32);
     if (source.first.type == Type::bfloat16 && source.first.axis.dense()) pack_rows(Type::bfloat16);
     for (; done < width; done += kLanes)
-      pack_strip<pairs>(source, first_row, depth, first_column + done, min(kLanes, width - done),
-                        target + done / pitch * pitch * lines + done % pitch, pitch);
+      pack_columns<pairs>(source, first_row, depth, first_column + done, min(kLanes, width - done),
+                          target + done / pitch * pitch * lines + done % pitch, pitch);
   });
 }
 
@@ -118,8 +117,8 @@ class Panels {
       corner_ = {source.row(first_row).floats() + first_column, source.rows.step};
       in_place_ = width % kLanes ? width - width % kPanelWidth : width;
     }
-    pack_panels<kPanelVectors>(source, first_row, depth, first_column + in_place_,
-                               width - in_place_, memory, paired);
+    pack_panels<kTileVectors>(source, first_row, depth, first_column + in_place_, width - in_place_,
+                              memory, paired);
   }
 
   Panel at(Index column) const {
@@ -140,90 +139,39 @@ struct PanelProduct {
   Panel panel;
   Index depth;                  // in lines
   bool paired = false;          // each element of the rows and the panel is two bfloat16 values
-  const float* bias = nullptr;  // a line to start from
-  float* out;                   // vector v of row i goes to out + out_rows[i] + v * vector_step
+  const float* bias = nullptr;  // a line to add
+  float* out;                   // vector v of row i goes to out + out_rows[i] + v * kLanes
   Axis out_rows;
-  Index vector_step = kLanes;
   Index last_lanes = kLanes;  // how many lanes of the last vector to write
   bool accumulate = false;
 };
 
 template <int rows, int vectors, bool paired>
-FASTGRU_INLINE void multiply_tile(const PanelProduct& p, Index first) {
-  // A short tile keeps several partial sums, or each multiply would wait for the one before.
-  constexpr int most = kTileRows * kPanelVectors / (rows * vectors);
-  constexpr int parts = rows * vectors >= 8 ? 1 : most >= 4 && rows * vectors <= 3 ? 4 : 2;
-  Floats sums[parts][rows][vectors] = {};
-  const float* a[rows];
-  UNROLLED_FOR (int i = 0; i < rows; ++i) a[i] = p.rows[first + i];
-  if (p.bias)
-    UNROLLED_FOR (int i = 0; i < rows; ++i)
-      UNROLLED_FOR (int v = 0; v < vectors; ++v) sums[0][i][v] = load(p.bias + v * kLanes);
+__attribute__((noinline)) void multiply_panel(const PanelProduct& p, Index first, Index tiles) {
+  for (; tiles > 0; --tiles, first += rows) {
+    const float *a[rows], *b[vectors];
+    UNROLLED_FOR (int i = 0; i < rows; ++i) a[i] = p.rows[first + i];
+    UNROLLED_FOR (int v = 0; v < vectors; ++v) b[v] = p.panel.lines + v * kLanes;
+    Floats sums[rows][vectors];
+    multiply_tile<FloatDots<Type::float32, paired>, partial_sums(rows, vectors)>(
+        sums, a, p.row_step, b, p.panel.line_step, p.depth);
+    if (p.bias)
+      UNROLLED_FOR (int i = 0; i < rows; ++i)
+        UNROLLED_FOR (int v = 0; v < vectors; ++v) sums[i][v] += load(p.bias + v * kLanes);
 
-  const float* line = p.panel.lines;
-  const Index row_step = p.row_step, line_step = p.panel.line_step;
-  Index at = 0, left = p.depth;
-  const auto advance = [&](int part) INLINE_LAMBDA {
-    Floats b[vectors];
-    UNROLLED_FOR (int v = 0; v < vectors; ++v) b[v] = load(line + v * kLanes);
+    const Index last_lanes = p.last_lanes;
+    const Axis out_rows = p.out_rows;
+    float* const corner = p.out;
+    const bool accumulate = p.accumulate;
     UNROLLED_FOR (int i = 0; i < rows; ++i) {
-      const Floats value = splat(a[i][at]);
+      float* const out = corner + out_rows[first + i];
       UNROLLED_FOR (int v = 0; v < vectors; ++v) {
-        Floats& sum = sums[part][i][v];
-        if constexpr (paired)
-          sum = add_pair_products(sum, value, b[v]);
-        else
-          sum = add_product(sum, value, b[v]);
+        const Index lanes = v == vectors - 1 ? last_lanes : kLanes;
+        if (accumulate) sums[i][v] += load(out + v * kLanes, lanes);
+        store(out + v * kLanes, sums[i][v], lanes);
       }
     }
-    line += line_step;
-    at += row_step;
-  };
-  for (; left >= parts; left -= parts)
-    UNROLLED_FOR (int part = 0; part < parts; ++part) advance(part);
-  if constexpr (parts > 1)
-    for (; left > 0; --left) advance(0);
-
-  const Index vector_step = p.vector_step, last_lanes = p.last_lanes;
-  const Axis out_rows = p.out_rows;
-  float* const corner = p.out;
-  const bool accumulate = p.accumulate;
-  UNROLLED_FOR (int i = 0; i < rows; ++i) {
-    float* out = corner + out_rows[first + i];
-    UNROLLED_FOR (int v = 0; v < vectors; ++v) {
-      Floats sum = sums[0][i][v];
-      UNROLLED_FOR (int part = 1; part < parts; ++part) sum += sums[part][i][v];
-      const Index lanes = v == vectors - 1 ? last_lanes : kLanes;
-      if (accumulate) sum += load(out + v * vector_step, lanes);
-      store(out + v * vector_step, sum, lanes);
-    }
   }
-}
-
-template <int rows, int vectors, bool paired>
-__attribute__((noinline)) void multiply_tiles(const PanelProduct& p, Index first, Index tiles) {
-  for (; tiles > 0; --tiles, first += rows) multiply_tile<rows, vectors, paired>(p, first);
-}
-
-// Calls body.operator()<rows>(first, tiles) for `count` rows in order, in tiles of at most `most`.
-// They are made as even as can be: 20 rows are 7, 7 and 6.
-template <int most, class Body>
-FASTGRU_INLINE void for_even_tiles(Index count, const Body& body) {
-  const auto run = [&](Index rows, Index first, Index tiles) INLINE_LAMBDA {
-    with_constant<most>(rows,
-                        [&]<int n>() INLINE_LAMBDA { body.template operator()<n>(first, tiles); });
-  };
-  if (count <= most) return run(count, 0, 1);
-  const Index tiles = ceil_div(count, most), rows = count / tiles, taller = count % tiles;
-  if (taller) run(rows + 1, 0, taller);
-  run(rows, taller * (rows + 1), tiles - taller);
-}
-
-template <int vectors, bool paired>
-FASTGRU_INLINE void multiply_panel(const PanelProduct& p) {
-  for_even_tiles<kTileRows>(p.count, [&]<int rows>(Index first, Index tiles) INLINE_LAMBDA {
-    multiply_tiles<rows, vectors, paired>(p, first, tiles);
-  });
 }
 
 // Writes `width` neighbouring columns, at most a panel's, of each row. Copying the fresh `p` would
@@ -232,8 +180,11 @@ FASTGRU_INLINE void multiply_columns(PanelProduct&& p, Index width) {
   const Index vectors = ceil_div(width, kLanes);
   p.last_lanes = width - (vectors - 1) * kLanes;
   with_pairs(p.paired, [&]<bool paired>() INLINE_LAMBDA {
-    with_constant<kPanelVectors>(vectors,
-                                 [&]<int n>() INLINE_LAMBDA { multiply_panel<n, paired>(p); });
+    with_constant<kTileVectors>(vectors, [&]<int n>() INLINE_LAMBDA {
+      for_even_tiles<kTileRows>(p.count, [&]<int rows>(Index first, Index tiles) INLINE_LAMBDA {
+        multiply_panel<rows, n, paired>(p, first, tiles);
+      });
+    });
   });
 }
 

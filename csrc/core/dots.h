@@ -1,7 +1,7 @@
 // Dot products of the two bfloat16 or four int8 values that share each lane of a vector.
 //
 // The processor's own instructions are written in assembly, so that one build of each instruction
-// set serves processors with and without them. `Layer::dots` says whether they may run.
+// set serves processors with and without them. `InstructionSet` says whether they may run.
 #pragma once
 
 #include "vector.h"

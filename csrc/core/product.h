@@ -2,7 +2,6 @@
 #pragma once
 
 #include "panel.h"
-#include "runtime.h"
 
 namespace fastgru::FASTGRU_ISA {
 
@@ -35,15 +34,6 @@ inline Range share(Index total, Index index, Index parts, Index grain = 1) {
 // The size of the fewest equal blocks, in multiples of `grain`, of at most `most`.
 inline Index even_block(Index total, Index most, Index grain = 1) {
   return round_up(ceil_div(total, ceil_div(total, most)), grain);
-}
-
-// As many threads, up to `most`, as get `least` of the work each.
-inline Index threads_for(double work, Index least, Index most) {
-  return work >= double(most) * least ? most : max(1, work / least);
-}
-
-FASTGRU_INLINE Matrix dense(float* data, Index rows, Index columns) {
-  return {{data, Type::float32, {columns, 1}}, {rows, columns}};
 }
 
 inline void add_to(float* target, const float* source, Index count) {
@@ -133,10 +123,6 @@ inline void multiply_part(const Product& p, Range rows, Range columns, Range dep
   }
 }
 
-inline void multiply_alone(const Product& p, float* memory) {
-  multiply_part(p, {0, p.a.rows.size}, {0, p.b.columns()}, {0, p.a.columns()}, memory);
-}
-
 FASTGRU_INLINE Matrix rows_of(Matrix matrix, Range rows) {
   if (matrix.rows.offsets)
     return {matrix.first, {rows.size(), 0, matrix.rows.offsets + rows.begin}};
@@ -144,9 +130,10 @@ FASTGRU_INLINE Matrix rows_of(Matrix matrix, Range rows) {
 }
 
 // A 16-bit result is summed in float32, a block at a time.
-constexpr Index kRoundedRows = 384, kRoundedFloats = kRoundedRows * kBlockColumns;
+constexpr Index kRoundedRows = 384, kSumFloats = kRoundedRows * kBlockColumns;
 
-inline void multiply_and_round(const Product& p, Range rows, Range columns, float* memory) {
+inline void multiply_and_round(const Product& p, Range rows, Range columns, float* memory,
+                               float* block) {
   if (!rows.size() || !columns.size()) return;
   const Index most_rows =
       p.a.columns() > 64 ? kRoundedRows : 2 * kLanes;  // a shallow one is all writing
@@ -156,72 +143,86 @@ inline void multiply_and_round(const Product& p, Range rows, Range columns, floa
     for (Index column = columns.begin; column < columns.end; column += width) {
       const Range own_rows = {row, min(rows.end, row + height)};
       const Range own_columns = {column, min(columns.end, column + width)};
-      const Matrix sums = dense(memory + kProductFloats, own_rows.size(), own_columns.size());
-      multiply_alone({.a = rows_of(p.a, own_rows),
-                      .b = rows_of(p.b.transposed(), own_columns).transposed(),
-                      .out = sums,
-                      .row_sums = p.row_sums && column == 0 ? p.row_sums + row : nullptr,
-                      .paired = p.paired},
-                     memory);
+      const Matrix sums = dense(block, own_rows.size(), own_columns.size());
+      multiply_part({.a = rows_of(p.a, own_rows),
+                     .b = rows_of(p.b.transposed(), own_columns).transposed(),
+                     .out = sums,
+                     .row_sums = p.row_sums && column == 0 ? p.row_sums + row : nullptr,
+                     .paired = p.paired},
+                    {0, own_rows.size()}, {0, own_columns.size()}, {0, p.a.columns()}, memory);
       for (Index i = 0; i < own_rows.size(); ++i)
         write_rounded(p.out.row(row + i), column, sums.row(i).floats(), own_columns.size(),
                       p.paired);
     }
 }
 
-// A small result of a long sum, such as a weight gradient: each thread sums part of the depth, and
-// the parts are added in a fixed order.
-inline void multiply_by_depth(const Product& p, int threads, double work, float* memory) {
-  const Index rows = p.a.rows.size, columns = p.b.columns(), depth = p.a.columns();
-  const Index part_floats = round_up(rows * (columns + 1), kLanes);
-  const Scratch partials(sizeof(float) * part_floats * (threads - 1));
-  in_parallel(threads, work, [&](int thread) {
-    Product part = p;
-    if (thread) {
-      float* own = partials.as<float>() + (thread - 1) * part_floats;
-      part = {.a = p.a, .b = p.b, .out = dense(own, rows, columns), .paired = p.paired};
-      part.row_sums = p.row_sums ? own + rows * columns : nullptr;
-    }
-    multiply_part(part, {0, rows}, {0, columns}, share(depth, thread, threads),
-                  memory + thread * kProductFloats);
-  });
-  for (int thread = 1; thread < threads; ++thread) {
-    const float* own = partials.as<float>() + (thread - 1) * part_floats;
-    for (Index row = 0; row < rows; ++row)
-      add_to(p.out.row(row).floats(), own + row * columns, columns);
-    if (p.row_sums) add_to(p.row_sums, own + rows * columns, rows);
+// Threads and their workspace, for one product after another.
+class Gemm {
+ public:
+  // No product is larger than m by n by k, in some order of the three.
+  Gemm(Arena& memory, Threads threads, Index m, Index n, Index k)
+      : threads_(threads.for_work((m + 16.0) * (n + 16) * (k + 16), kProductWorkPerThread)),
+        packed_(memory.take<float>(threads_.count * kProductFloats)),
+        sums_(memory.take<float>(threads_.count * kSumFloats)) {}
+
+  // All three sizes are at least 1.
+  void operator()(const Product& p) const {
+    const Index rows = p.a.rows.size, columns = p.b.columns(), depth = p.a.columns();
+    // Even a single row pays for packing b, and even a depth of one for writing the result.
+    const double work = double(rows + 2 * kTileRows) * round_up(columns, kLanes) * (depth + 16);
+    const Threads threads = threads_.for_work(work, kProductWorkPerThread);
+    const Index parts = threads.count;
+    const bool rounded = p.out.first.type != Type::float32;
+    if (parts > 1 && !rounded && rows * columns <= kSmallResult &&
+        depth >= parts * max(64, min(rows, columns)))
+      return split_depth(p, threads, work);
+
+    // The grid of threads whose parts are the most nearly square packs the least.
+    Index across = 1;
+    const auto cost = [&](Index n) {
+      const double height = round_up(ceil_div(rows, parts / n), kLanes);
+      const double width = round_up(ceil_div(columns, n), kLanes);
+      return (height + 2 * kLanes) * (width + kLanes);
+    };
+    for (Index n = 2; n <= parts; ++n)
+      if (parts % n == 0 && cost(n) < cost(across)) across = n;
+    in_parallel(threads, work, [&](int part) {
+      const Range own_rows = share(rows, part / across, parts / across, kLanes);
+      const Range own_columns = share(columns, part % across, across, kLanes);
+      float* const packed = packed_ + part * kProductFloats;
+      if (!rounded) return multiply_part(p, own_rows, own_columns, {0, depth}, packed);
+      multiply_and_round(p, own_rows, own_columns, packed, sums_ + part * kSumFloats);
+    });
   }
-}
 
-// All three sizes are at least 1.
-inline void product(const Product& p, int threads) {
-  const Index rows = p.a.rows.size, columns = p.b.columns(), depth = p.a.columns();
-  // Even a single row pays for packing b, and even a depth of one for writing the result.
-  const double work = double(rows + 2 * kTileRows) * round_up(columns, kLanes) * (depth + 16);
-  threads = threads_for(work, kProductWorkPerThread, threads);
-  const bool rounded = p.out.first.type != Type::float32;
-  const Index own_floats = kProductFloats + (rounded ? kRoundedFloats : 0);
-  const Scratch memory(sizeof(float) * own_floats * threads);
-  if (threads > 1 && !rounded && rows * columns <= 1 << 16 &&
-      depth >= threads * max(64, min(rows, columns)))
-    return multiply_by_depth(p, threads, work, memory.as<float>());
+ private:
+  static constexpr Index kSmallResult = 1 << 16;
+  static_assert(2 * kSmallResult <= kSumFloats);  // room for its row sums too
 
-  // The grid of threads whose parts are the most nearly square packs the least.
-  Index across = 1;
-  const auto cost = [&](Index n) {
-    const double height = round_up(ceil_div(rows, threads / n), kLanes);
-    const double width = round_up(ceil_div(columns, n), kLanes);
-    return (height + 2 * kLanes) * (width + kLanes);
-  };
-  for (Index n = 2; n <= threads; ++n)
-    if (threads % n == 0 && cost(n) < cost(across)) across = n;
-  in_parallel(threads, work, [&](int thread) {
-    const Range own_rows = share(rows, thread / across, threads / across, kLanes);
-    const Range own_columns = share(columns, thread % across, across, kLanes);
-    float* const own = memory.as<float>() + thread * own_floats;
-    if (rounded) return multiply_and_round(p, own_rows, own_columns, own);
-    multiply_part(p, own_rows, own_columns, {0, depth}, own);
-  });
-}
+  // A small result of a long sum, such as a weight gradient: each thread sums part of the depth,
+  // and the parts are added in a fixed order.
+  void split_depth(const Product& p, Threads threads, double work) const {
+    const Index rows = p.a.rows.size, columns = p.b.columns(), depth = p.a.columns();
+    const Index stride = round_up(rows * (columns + 1), 16);
+    in_parallel(threads, work, [&](int part) {
+      Product own = p;
+      if (float* const sums = sums_ + part * stride; part) {
+        own = {.a = p.a, .b = p.b, .out = dense(sums, rows, columns), .paired = p.paired};
+        own.row_sums = p.row_sums ? sums + rows * columns : nullptr;
+      }
+      multiply_part(own, {0, rows}, {0, columns}, share(depth, part, threads.count),
+                    packed_ + part * kProductFloats);
+    });
+    for (Index part = 1; part < threads.count; ++part) {
+      const float* const sums = sums_ + part * stride;
+      for (Index row = 0; row < rows; ++row)
+        add_to(p.out.row(row).floats(), sums + row * columns, columns);
+      if (p.row_sums) add_to(p.row_sums, sums + rows * columns, rows);
+    }
+  }
+
+  const Threads threads_;
+  float *const packed_, *const sums_;
+};
 
 }  // namespace fastgru::FASTGRU_ISA

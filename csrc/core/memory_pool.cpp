@@ -1,4 +1,5 @@
-// Working memory, of which the process keeps some between calls.
+#include "memory_pool.h"
+
 #ifndef _WIN32
 #include <pthread.h>
 #include <sys/mman.h>
@@ -9,23 +10,18 @@
 #include <new>
 #include <vector>
 
-#include "runtime.h"
-
 namespace fastgru {
 namespace {
 
 constexpr std::align_val_t kCacheLine{64};
 #ifdef FASTGRU_SANITIZE
-constexpr std::size_t kMostKeptBytes = 0;  // exact allocations, so that an overrun shows
+constexpr Index kMostKeptBytes = 0;  // exact allocations, so that an overrun shows
 #else
-constexpr std::size_t kMostKeptBytes = std::size_t{256} << 20;
+constexpr Index kMostKeptBytes = Index{256} << 20;
 #endif
-constexpr std::size_t kMostKeptBlocks = 64, kLargeBlock = 1 << 20;
+constexpr Index kMostKeptBlocks = 64, kLargeBlock = 1 << 20;
 
-struct Block {
-  void* data;
-  std::size_t bytes;
-};
+using Block = PooledMemory::Block;
 
 // The blocks that any thread has finished with, the most recent last.
 class Spares {
@@ -35,15 +31,15 @@ class Spares {
   Spares() { blocks_.reserve(kMostKeptBlocks + 1); }
 
   // Null if none fits.
-  Block take(std::size_t bytes, bool tight) {
+  Block take(Index bytes, bool tight) {
     const std::lock_guard lock(mutex);
     auto best = blocks_.end();
     for (auto block = blocks_.begin(); block != blocks_.end(); ++block)
       if (block->bytes >= bytes && (best == blocks_.end() || block->bytes <= best->bytes))
         best = block;
-    if (best == blocks_.end() || best->bytes > (tight ? bytes + bytes / 4 : 16 * bytes)) {
+    if (best == blocks_.end() || best->bytes > (tight ? 1.25 : 16.0) * bytes) {
       // A new block of working memory will serve in place of the large ones that it outgrows.
-      for (std::size_t i = blocks_.size(); !tight && i-- > 0;)
+      for (Index i = blocks_.size(); !tight && i-- > 0;)
         if (blocks_[i].bytes < bytes && blocks_[i].bytes > std::max(bytes / 16, kLargeBlock))
           drop(i);
       return {};
@@ -59,18 +55,18 @@ class Spares {
     const std::lock_guard lock(mutex);
     blocks_.push_back(block);
     bytes_ += block.bytes;
-    while (bytes_ > kMostKeptBytes || blocks_.size() > kMostKeptBlocks) drop(0);
+    while (bytes_ > kMostKeptBytes || std::ssize(blocks_) > kMostKeptBlocks) drop(0);
   }
 
  private:
-  void drop(std::size_t index) {
+  void drop(Index index) {
     operator delete(blocks_[index].data, kCacheLine);
     bytes_ -= blocks_[index].bytes;
     blocks_.erase(blocks_.begin() + index);
   }
 
   std::vector<Block> blocks_;
-  std::size_t bytes_ = 0;
+  Index bytes_ = 0;
 };
 
 Spares& spares = *new Spares;  // never destroyed: tensors and daemon threads may outlive statics
@@ -84,25 +80,20 @@ void unlock_spares() { spares.mutex.unlock(); }
 
 }  // namespace
 
-Scratch::Scratch(Index bytes, bool outlives_call) {
+PooledMemory::PooledMemory(Index bytes, bool outlives_call) {
   if (bytes < 0) throw std::bad_alloc();
-  Block block = bytes ? spares.take(bytes, outlives_call) : Block{};
-  if (bytes && !block.data) {
-    block = {operator new(bytes, kCacheLine), std::size_t(bytes)};
-    prefer_huge_pages(block.data, bytes);
-  }
-  data_ = block.data;
-  bytes_ = block.bytes;
+  block_ = spares.take(bytes, outlives_call);
+  if (block_.data) return;
+  block_ = {operator new(bytes, kCacheLine), bytes};
+  prefer_huge_pages(block_.data, bytes);
 }
 
-Scratch::~Scratch() {
-  if (data_) spares.give({data_, bytes_});
-}
+PooledMemory::~PooledMemory() { spares.give(block_); }
 
-void prefer_huge_pages(void* data, std::size_t bytes) {
+void prefer_huge_pages(void* data, Index bytes) {
 #ifdef MADV_HUGEPAGE
   constexpr std::uintptr_t kHugePage = 2 << 20;
-  if (bytes < 2 * kHugePage) return;
+  if (bytes < Index{2 * kHugePage}) return;
   const auto address = reinterpret_cast<std::uintptr_t>(data);
   const std::uintptr_t begin = (address + kHugePage - 1) / kHugePage * kHugePage;
   const std::uintptr_t end = (address + bytes) / kHugePage * kHugePage;

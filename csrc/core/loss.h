@@ -12,13 +12,13 @@ constexpr float kInfinity = __builtin_inff();
 // Calls body(row, logits) for every row, with the threads taking short runs in turn: masked rows
 // come in stretches and cost next to nothing.
 template <class Body>
-FASTGRU_INLINE void for_each_row(const Matrix& logits, int threads, const Body& body) {
+FASTGRU_INLINE void for_each_row(const Matrix& logits, Threads threads, const Body& body) {
   const Index rows = logits.rows.size, classes = logits.columns();
   const Index run = max(1, 4096 / classes);
-  threads = max(1, min(min(threads, ceil_div(rows, run)), rows * classes / kLogitsPerThread));
+  threads = threads.at_most(ceil_div(rows, run)).for_work(rows * classes, kLogitsPerThread);
   std::int64_t next = 0;
   in_parallel(threads, 16.0 * rows * classes, [&](int) {
-    const Index taken = max(run, rows / (16 * threads));
+    const Index taken = max(run, rows / (16 * threads.count));
     for (Index first; (first = __atomic_fetch_add(&next, taken, __ATOMIC_RELAXED)) < rows;)
       for (Index row = first; row < min(rows, first + taken); ++row) {
         const Line line = logits.row(row);
@@ -52,34 +52,34 @@ FASTGRU_INLINE float reduce(const Line& line, float start, float padding, Add ad
 }
 
 // The sum of a row's smoothed labels, each times its class's weight.
-FASTGRU_INLINE float label_mass(const Loss& loss, float target_weight) {
-  return (1 - loss.smoothing) * target_weight + loss.smoothing * loss.class_weights.mean;
+FASTGRU_INLINE float label_mass(const Targets& targets, float target_weight) {
+  return (1 - targets.smoothing) * target_weight + targets.smoothing * targets.mean_class_weight;
 }
 
 template <bool kWeighted>
-void row_losses(const Loss& loss, int threads) {
+void row_losses(const Loss& loss, Threads threads) {
   const Index rows = loss.logits.rows.size, classes = loss.logits.columns();
-  const float* const weights = loss.class_weights.each;
+  const float *const weights = loss.targets.class_weights, smoothing = loss.targets.smoothing;
   const auto larger = [](Floats a, Floats b, auto...) INLINE_LAMBDA { return at_least(a, b); };
   const auto plus = [](Floats a, Floats b) INLINE_LAMBDA { return a + b; };
   for_each_row(loss.logits, threads, [&](Index row, const Line& logits) INLINE_LAMBDA {
     float found[kStatistics] = {};
-    if (loss.classes[row] >= 0) {
+    if (loss.targets.classes[row] >= 0) {
       const float top = reduce(logits, -kInfinity, -kInfinity, larger, larger);
       const auto add_exp = [&](Floats total, Floats x, Index, Index)
                                INLINE_LAMBDA { return total + Math::exp(x - top); };
       const float log_sum = __builtin_logf(reduce(logits, 0, -kInfinity, add_exp, plus));
-      const Index target = loss.classes[row];
+      const Index target = loss.targets.classes[row];
       const float weight = kWeighted ? weights[target] : 1;
       float shortfall = weight * (top - load(logits, target, 1)[0]);
-      if (loss.smoothing > 0) {
+      if (smoothing > 0) {
         const auto add_gap = [&](Floats total, Floats x, Index at, Index count) INLINE_LAMBDA {
           return total + (kWeighted ? (top - x) * load(weights + at, count) : top - x);
         };
         const float mean = reduce(logits, 0, top, add_gap, plus) / classes;
-        shortfall = (1 - loss.smoothing) * shortfall + loss.smoothing * mean;
+        shortfall = (1 - smoothing) * shortfall + smoothing * mean;
       }
-      found[kLoss] = (kWeighted ? label_mass(loss, weight) : 1) * log_sum + shortfall;
+      found[kLoss] = (kWeighted ? label_mass(loss.targets, weight) : 1) * log_sum + shortfall;
       found[kMaximum] = top;
       found[kLogSum] = log_sum;
     }
@@ -88,17 +88,19 @@ void row_losses(const Loss& loss, int threads) {
 }
 
 template <bool kWeighted>
-void row_gradients(const Loss& loss, const float* scales, const Matrix& out, int threads) {
+void row_gradients(const Loss& loss, const Line& scales, const Matrix& out, Threads threads) {
   const Index rows = loss.logits.rows.size, classes = loss.logits.columns();
-  const float spread = loss.smoothing / classes, hit = 1 - loss.smoothing + spread;
-  const float* const weights = loss.class_weights.each;
+  const float smoothing = loss.targets.smoothing;
+  const float spread = smoothing / classes, hit = 1 - smoothing + spread;
+  const float* const weights = loss.targets.class_weights;
   for_each_row(loss.logits, threads, [&](Index row, const Line& logits) INLINE_LAMBDA {
     const Line grads = {out.row(row).data, logits.type};
-    const Index target = loss.classes[row];
+    const Index target = loss.targets.classes[row];
     if (target < 0) return clear(grads, 0, classes);
     const float top = loss.statistics[kMaximum * rows + row];
     const float log_sum = loss.statistics[kLogSum * rows + row];
-    const float scale = scales[row], mass = kWeighted ? label_mass(loss, weights[target]) : 1;
+    const float scale = scales.floats()[scales.axis[row]],
+                mass = kWeighted ? label_mass(loss.targets, weights[target]) : 1;
     const auto gradient = [&](Index at, Index count, float label) INLINE_LAMBDA {
       const Floats probability = Math::exp(load(logits, at, count) - top - log_sum);
       if (kWeighted) return (probability * mass - label * load(weights + at, count)) * scale;
@@ -112,12 +114,13 @@ void row_gradients(const Loss& loss, const float* scales, const Matrix& out, int
   });
 }
 
-inline void loss_forward(const Loss& loss, int threads) {
-  (loss.class_weights.each ? row_losses<true> : row_losses<false>)(loss, threads);
+inline void loss_forward(const Loss& loss, Threads threads) {
+  (loss.targets.class_weights ? row_losses<true> : row_losses<false>)(loss, threads);
 }
 
-inline void loss_backward(const Loss& loss, const float* scales, const Matrix& out, int threads) {
-  const auto run = loss.class_weights.each ? row_gradients<true> : row_gradients<false>;
+inline void loss_backward(const Loss& loss, const Line& scales, const Matrix& out,
+                          Threads threads) {
+  const auto run = loss.targets.class_weights ? row_gradients<true> : row_gradients<false>;
   run(loss, scales, out, threads);
 }
 

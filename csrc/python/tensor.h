@@ -9,7 +9,8 @@
 #include <stdexcept>
 #include <string>
 
-#include "runtime.h"
+#include "core/core.h"
+#include "core/memory_pool.h"
 
 namespace fastgru {
 
@@ -47,9 +48,10 @@ class Tensor {
   }
 
   explicit operator bool() const { return view_.data; }
-  const void* address() const { return view_.data; }
+  void* address() const { return view_.data; }
   int rank() const { return view_.ndim; }
   Index count() const { return count_; }
+  Index stride(int axis) const { return strides_[axis < 0 ? axis + rank() : axis]; }
   Index size(int axis) const {
     if (axis < 0) axis += rank();
     if (axis < 0 || axis >= rank()) fail("has too few dimensions");
@@ -130,11 +132,23 @@ class Tensor {
     fail("is not float32, bfloat16 or float16");
   }
 
+  Format format() const { return required().holds<std::int8_t>() ? Format::int8 : Format(type()); }
+
   // The last axis, the last two, or the last three where there are as many.
-  Line line() const { return *this ? Line{view_.data, type(), {size(-1), stride(-1)}} : Line{}; }
+  Line line() const {
+    if (!*this) return {};
+    return {view_.data, type(), rank() ? Axis{size(-1), stride(-1)} : Axis{1, 0}};
+  }
   Matrix matrix() const { return *this ? Matrix{line(), {size(-2), stride(-2)}} : Matrix{}; }
   Lines lines(const Index* starts = nullptr) const {
     return *this ? Lines{line(), rank() > 2 ? stride(-3) : 0, stride(-2), starts} : Lines{};
+  }
+
+  Strips strips(Index hidden, Index inputs, Index lanes) const {
+    const Format own = format();
+    shaped(
+        {3 * ceil_div(hidden, lanes), Strips::vectors(own, inputs), lanes * Strips::per_lane(own)});
+    return {dense().address(), own};
   }
 
   [[noreturn]] void fail(const char* problem) const {
@@ -143,7 +157,7 @@ class Tensor {
 
  private:
   static constexpr int kMostAxes = 5;
-  // An expanded tensor can claim any size; this keeps the sizes of scratch memory from overflowing.
+  // An expanded tensor can claim any size; this keeps the sizes of workspaces from overflowing.
   static constexpr Index kMostElements = Index{1} << 44;
 
   struct Exchange {
@@ -160,8 +174,6 @@ class Tensor {
            address ==
                nb::cast<std::uintptr_t>(object.attr("storage_offset")()) * view_.dtype.bits / 8;
   }
-
-  Index stride(int from_end) const { return strides_[rank() + from_end]; }
 
   static inline const Exchange* exchange_;
   static inline PyTypeObject* type_;

@@ -1,9 +1,7 @@
-// Threads and working memory for the kernels, compiled once for all instruction sets.
+// How the kernels run on the caller's threads. They start none of their own.
 #pragma once
 
-#include <cstddef>
-
-#include "kernels.h"
+#include "views.h"
 
 namespace fastgru {
 
@@ -12,8 +10,21 @@ using ThreadPool = std::int32_t (*)(Index begin, Index end, Index grain,
                                     void (*run)(Index begin, Index end, void* context),
                                     void* context);
 
-// The kernels start no threads. Unless `always`, they leave the pool alone while it loses time.
-void use_thread_pool(ThreadPool pool, bool always);
+// Work is cut into at most `count` parts, on which alone the result depends. A single part runs at
+// once, with no allocation, lock or system call.
+struct Threads {
+  Index count = 1;
+  ThreadPool pool = nullptr;  // without one, the calling thread runs all parts
+  bool always = false;        // else the pool is left alone while it loses time
+
+  FASTGRU_INLINE Threads at_most(Index most) const {
+    return {max(1, min(count, most)), pool, always};
+  }
+  // As many as get `least` of the work each.
+  FASTGRU_INLINE Threads for_work(double work, Index least) const {
+    return work >= double(count) * least ? *this : at_most(work / least);
+  }
+};
 
 struct Job;
 
@@ -40,16 +51,16 @@ struct Claim {
   void wait_for_group();
 };
 
-void run_parts(int parts, int members, double work, void (*body)(const void* closure, Claim&),
+void run_parts(Threads parts, int members, double work, void (*body)(const void* closure, Claim&),
                const void* closure);
 
-// Runs `parts` parts, in groups of `members`, which take about `work` multiply-adds in all. A
+// Runs the parts in groups of `members`, which take about `work` multiply-adds in all. A
 // thread calls body(claim) for each group in which it claims parts, so the result does not depend
 // on how many threads there are. The body must not throw.
 template <class Body>
-FASTGRU_INLINE void in_groups(int parts, int members, double work, const Body& body) {
+FASTGRU_INLINE void in_groups(Threads parts, int members, double work, const Body& body) {
   const auto call = [](const void* own, Claim& claim) { (*static_cast<const Body*>(own))(claim); };
-  if (parts > 1) return run_parts(parts, members, work, call, &body);
+  if (parts.count > 1) return run_parts(parts, members, work, call, &body);
   const Claim::Part only = {0, nullptr};
   Claim claim = {&only, 1};
   call(&body, claim);
@@ -57,31 +68,8 @@ FASTGRU_INLINE void in_groups(int parts, int members, double work, const Body& b
 
 // Calls body(part) for parts that never wait for each other.
 template <class Body>
-FASTGRU_INLINE void in_parallel(int parts, double work, const Body& body) {
+FASTGRU_INLINE void in_parallel(Threads parts, double work, const Body& body) {
   in_groups(parts, 1, work, [&](Claim& claim) { body(claim.first->index); });
 }
-
-// Uninitialised memory on a cache line, for the life of this object. The process keeps a bounded
-// amount between calls, since touching fresh pages can take longer than the kernel that uses them.
-class Scratch {
- public:
-  // Memory that outlives the call takes no spare block that is much larger than it needs.
-  explicit Scratch(Index bytes, bool outlives_call = false);
-  ~Scratch();
-  Scratch(const Scratch&) = delete;
-  Scratch& operator=(const Scratch&) = delete;
-
-  template <class T>
-  FASTGRU_INLINE T* as() const {
-    return static_cast<T*>(data_);
-  }
-
- private:
-  void* data_;
-  std::size_t bytes_;
-};
-
-// Asks for huge pages behind a large buffer that is about to be written whole.
-void prefer_huge_pages(void* data, std::size_t bytes);
 
 }  // namespace fastgru

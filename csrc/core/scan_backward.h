@@ -14,26 +14,24 @@ enum Factor { kDecay, kHold, kFactors };
 // a row, each member's part of their gradients.
 class SharedGradients {
  public:
-  SharedGradients(const Partition& partition, const Layer& layer, float* memory)
-      : memory_(memory),
-        positions_(layer.schedule.start(layer.schedule.steps)),
-        pitch_(kGateGradients * layer.hidden),
-        gate_floats_(layer.directions * positions_ * pitch_),
+  SharedGradients(Arena& memory, const Partition& partition, const Layer& layer)
+      : positions_(layer.schedule.positions()),
+        stride_(kGateGradients * layer.hidden),
         members_(partition.members),
-        part_floats_(layer.plain() ? 0 : layer.directions * positions_ * kFactors * members_) {}
+        gates_(memory.take<float>(layer.directions * positions_ * stride_)),
+        parts_(memory.take<float>(
+            layer.plain() ? 0 : layer.directions * positions_ * kFactors * members_)) {}
 
-  Index floats() const { return gate_floats_ + part_floats_; }
   float* gates(Index direction, Index position) const {
-    return memory_ + (direction * positions_ + position) * pitch_;
+    return gates_ + (direction * positions_ + position) * stride_;
   }
   float* parts(Factor factor, Index direction, Index position) const {
-    return memory_ + gate_floats_ +
-           ((direction * positions_ + position) * kFactors + factor) * members_;
+    return parts_ + ((direction * positions_ + position) * kFactors + factor) * members_;
   }
 
  private:
-  float* const memory_;
-  const Index positions_, pitch_, gate_floats_, members_, part_floats_;
+  const Index positions_, stride_, members_;
+  float *const gates_, *const parts_;
 };
 
 // Takes the gradient of one row's factor, a vector of units at a time.
@@ -64,19 +62,19 @@ inline bool carries_past_first_step(const Layer& layer, const Backward& io) {
 // One part of the backward scan: a range of hidden units.
 class BackwardWorker {
  public:
-  BackwardWorker(const Partition& partition, int part, Arena& memory, const Layer& layer,
-                 const Backward& io, float* shared)
+  BackwardWorker(Arena& memory, const Partition& partition, int part, const Layer& layer,
+                 const Backward& io, const SharedGradients& shared)
       : layer_(layer),
         schedule_(layer.schedule),
         io_(io),
         member_(part % partition.members),
         units_(partition.units(part)),
         pitch_(round_up(partition.most_units, kLanes)),
-        plane_(layer.capacity * layer.hidden),
-        shared_(partition, layer, shared),
-        paired_(layer.dots.bfloat16),
+        plane_(layer.plane_floats()),
+        shared_(shared),
+        paired_(layer.paired()),
         paired_rows_(memory, paired_ ? partition.slice_rows : 0, 3 * layer.hidden),
-        packed_(memory.take<float>(3 * layer.cost(kState) *
+        packed_(memory.take<float>(3 * words(layer.hidden, paired_) *
                                    round_up(partition.most_units, kPanelWidth))),
         carried_(memory.take<float>(partition.slice_rows * pitch_)),
         grad_read_(layer.reset_before || layer.recurrent_mask
@@ -237,8 +235,8 @@ class BackwardWorker {
   __attribute__((noinline)) void pack() {
     const Index hidden = layer_.hidden, width = units_.size();
     const Index together = layer_.reset_before ? 2 * hidden : 3 * hidden;
-    const Index rows = schedule_.start(schedule_.steps);
-    const Matrix& weights = layer_.weights[direction_].hidden;
+    const Index rows = schedule_.positions();
+    const Matrix& weights = layer_.weights[direction_].hidden.weight;
     panels_ = Panels(weights, 0, together, units_.begin, width, rows, packed_, paired_);
     if (layer_.reset_before)
       candidate_panels_ =
@@ -255,7 +253,8 @@ class BackwardWorker {
         shared_.gates(direction_, position(step, 0)) + (kGradR + gates.begin) * hidden;
     for (Index i = 0; i < live; ++i) pointers_[i] = first + i * kGateGradients * hidden;
     const Index depth = gates.size() * hidden;
-    const float* const* const rows = paired_ ? paired_rows_(pointers_, live, depth) : pointers_;
+    const float* const* const rows =
+        paired_ ? paired_rows_.to_pairs(pointers_, live, depth) : pointers_;
     const Panels& panels = gates.begin ? candidate_panels_ : panels_;
     const Index count = ceil_div(width, kPanelWidth);
     for (Index i = 0; i < count; ++i) {
@@ -281,7 +280,7 @@ class BackwardWorker {
   const Index pitch_, plane_;
   const SharedGradients shared_;
   const bool paired_;
-  const PairedRows paired_rows_;
+  const RoundedRows paired_rows_;
   float* const packed_;
   // Rows of this member's units: the gradient of the state and, where that is not the same thing,
   // of what the products read.

@@ -5,10 +5,6 @@
 // is phases with barriers between them. A thread runs each phase for all members that it claimed.
 #pragma once
 
-#ifdef FASTGRU_SANITIZE
-#include <sanitizer/asan_interface.h>
-#endif
-
 #include <new>
 
 #include "product.h"
@@ -22,17 +18,20 @@ constexpr Index kStepWorkPerMember = 1 << 16;  // and a step's that repay a barr
 class Partition {
  public:
   Index members, groups, slices, slice_rows, most_units;
-  double work;  // in multiply-adds
+  double work;    // in multiply-adds
+  Threads parts;  // groups * members
 
-  Partition(const Layer& layer, int most_threads) : layer_(layer) {
+  Partition(const Layer& layer, Threads most) : layer_(layer) {
     const Schedule& schedule = layer.schedule;
-    const Index gates = 3 * round_up(layer.hidden, kLanes), weights = gates * layer.cost(kState);
-    const Index all_weights = weights + gates * layer.cost(kInput);
+    const Index gates = 3 * round_up(layer.hidden, kLanes),
+                weights = gates * layer.cost(layer.weights->hidden, layer.hidden);
+    const Index all_weights = weights + gates * layer.cost(layer.weights->input, layer.features);
     // Reading a weight takes as long as using it for a few rows, and a gate as 48 weights.
-    const double positions = schedule.start(schedule.steps);
+    const double positions = schedule.positions();
     work = layer.directions *
            ((positions + 3 * schedule.steps) * all_weights + positions * 48 * gates);
-    const Index threads = threads_for(work, kScanWorkPerThread, most_threads);
+    parts = most.for_work(work, kScanWorkPerThread);
+    const Index threads = parts.count;
 
     // Rows are split first. Units are split where the rows run out, or where a thread would
     // otherwise stream all the weights from further away for a few rows.
@@ -43,11 +42,12 @@ class Partition {
                                                             : 1;
     const Index row_tasks = layer.directions * max(1, schedule.batch / fewest_rows);
     const double step_work = double(reread) * (min(schedule.batch, 2 * fewest_rows) + 3);
-    const Index useful = threads_for(step_work, kStepWorkPerMember, threads);
+    const Index useful = parts.for_work(step_work, kStepWorkPerMember).count;
     const Index most_members = max(1, min(useful, gates / kPanelWidth));
     members = min(ceil_div(threads, row_tasks), most_members);
     while (threads % members && members < min(threads, most_members)) ++members;
     groups = min(threads / members, layer.directions * schedule.batch);
+    parts.count = groups * members;
     most_units = min(layer.hidden, ceil_div(gates / kPanelWidth, members) * kLanes);
 
     // A slice is short enough for its state to stay in cache, and each group gets as many.
@@ -57,7 +57,6 @@ class Partition {
     if (!schedule.lengths) slice_rows = ceil_div(schedule.batch, slices);
   }
 
-  int parts() const { return groups * members; }
   Range units(int part) const { return share(layer_.hidden, part % members, members, kLanes); }
 
   // Calls run(direction, ranks) for each task of this part's group, one direction after the other.
@@ -79,7 +78,7 @@ class Partition {
     const Schedule& schedule = layer_.schedule;
     if (!schedule.lengths || slice == slices) return schedule.batch * slice / slices;
     Index rank = 0;
-    for (Index left = schedule.start(schedule.steps) * slice / slices; left > 0; ++rank)
+    for (Index left = schedule.positions() * slice / slices; left > 0; ++rank)
       left -= schedule.lengths[rank];
     return rank;
   }
@@ -92,76 +91,29 @@ inline Index live_rows(const Schedule& schedule, Index step, Range ranks) {
   return min(schedule.live(step), ranks.end) - ranks.begin;
 }
 
-// Hands out consecutive parts of a block, on cache lines. With no block it measures one.
-class Arena {
- public:
-  explicit Arena(char* block) : block_(block) {}
-
-  template <class T>
-  T* take(Index count) {
-    T* part = block_ ? reinterpret_cast<T*>(block_ + bytes_) : nullptr;
-    bytes_ += round_up(count * sizeof(T), 64);
-#ifdef FASTGRU_SANITIZE
-    // A gap, so that an overrun shows. It stays poisoned: this build reuses no block.
-    bytes_ = round_up(bytes_ + 1, 128);
-    if (part) __asan_poison_memory_region(part + count, block_ + bytes_ - (char*)(part + count));
-#endif
-    return part;
-  }
-  Index bytes() const { return bytes_; }
-
- private:
-  char* block_;
-  Index bytes_ = 0;
-};
-
-// A Worker for each of the partition's parts, with its own memory and `shared_floats` for all of
-// them. Both lie in one block, so that backward's replaces forward's spare one and is not added to
-// it.
-template <class Worker, class Io>
-class Workers {
- public:
-  Workers(const Partition& partition, const Layer& layer, const Io& io, Index shared_floats)
-      : partition_(partition),
-        layer_(layer),
-        io_(io),
-        own_bytes_(measure()),
-        memory_(own_bytes_ * partition.parts() + sizeof(float) * shared_floats) {}
-
-  float* shared() const { return reinterpret_cast<float*>(own(partition_.parts())); }
-
-  // Members that reach no barrier need not wait for each other to start.
-  void run(bool has_barriers) const {
-    const int members = has_barriers ? partition_.members : 1;
-    in_groups(partition_.parts(), members, partition_.work, [&](Claim& claim) {
-      claim.for_each([&](int part) {
-        Arena memory(own(part));
-        new (memory.take<Worker>(1)) Worker(partition_, part, memory, layer_, io_, shared());
-      });
-      const auto each = [&](const auto& phase) INLINE_LAMBDA {
-        claim.for_each([&](int part)
-                           INLINE_LAMBDA { phase(*reinterpret_cast<Worker*>(own(part))); });
-      };
-      partition_.for_each_task(claim.first->index, [&](Index direction, Range ranks) {
-        Worker::scan(layer_, io_, direction, ranks, claim, each);
-      });
+// Runs a scan with a Worker for each part, unless `memory` only measures. Members that reach no
+// barrier need not wait for each other to start.
+template <class Worker, class Io, class Shared>
+void run_scan(Arena& memory, const Partition& partition, const Layer& layer, const Io& io,
+              const Shared& shared, bool has_barriers) {
+  const Slices slices(memory, partition.parts.count, [&](Arena& own) {
+    own.take<Worker>(1);
+    Worker(own, partition, 0, layer, io, shared);
+  });
+  if (memory.only_measures()) return;
+  const int members = has_barriers ? partition.members : 1;
+  in_groups(partition.parts, members, partition.work, [&](Claim& claim) {
+    claim.for_each([&](int part) {
+      Arena own(slices[part]);
+      new (own.take<Worker>(1)) Worker(own, partition, part, layer, io, shared);
     });
-  }
-
- private:
-  Index measure() const {
-    Arena memory(nullptr);
-    memory.take<Worker>(1);
-    Worker(partition_, 0, memory, layer_, io_, nullptr);
-    return round_up(memory.bytes(), 128);
-  }
-  char* own(Index part) const { return memory_.as<char>() + own_bytes_ * part; }
-
-  const Partition& partition_;
-  const Layer& layer_;
-  const Io& io_;
-  const Index own_bytes_;
-  const Scratch memory_;
-};
+    const auto each = [slices, &claim](const auto& phase) INLINE_LAMBDA {
+      claim.for_each([&](int part) INLINE_LAMBDA { phase(*static_cast<Worker*>(slices[part])); });
+    };
+    partition.for_each_task(claim.first->index, [&](Index direction, Range ranks) {
+      Worker::scan(layer, io, direction, ranks, claim, each);
+    });
+  });
+}
 
 }  // namespace fastgru::FASTGRU_ISA

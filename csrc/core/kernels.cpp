@@ -4,7 +4,7 @@
 
 namespace fastgru::FASTGRU_ISA {
 
-extern const Kernels kernels = {kLanes,       layer_forward, layer_backward,
+extern const Kernels kernels = {kLanes,       pack_stored,   layer_forward, layer_backward,
                                 loss_forward, loss_backward, linear_loss};
 
 }

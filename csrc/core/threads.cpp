@@ -1,14 +1,11 @@
-// Runs a kernel's parts on as many of PyTorch's threads as turn up, which may be just the caller.
-#ifndef _WIN32
-#include <pthread.h>
-#endif
+// Runs a kernel's parts on as many of the pool's threads as turn up, which may be just the caller.
+#include "threads.h"
 
 #include <cmath>
 #include <condition_variable>
 #include <mutex>
 #include <vector>
 
-#include "runtime.h"
 #include "thread_budget.h"
 
 namespace fastgru {
@@ -18,15 +15,6 @@ using Clock = std::chrono::steady_clock;
 
 constexpr Duration kSpin = 30us;     // about what a wake-up costs
 constexpr Duration kPatience = 1ms;  // with a thread that has not claimed its part
-
-std::atomic<ThreadPool> pool;
-std::atomic<bool> always_use_pool;
-
-#ifndef _WIN32
-// A forked child inherits the pool's record of its threads but not the threads, and would hang.
-[[maybe_unused]] const int watching_forks =
-    pthread_atfork(nullptr, nullptr, [] { pool = nullptr; });
-#endif
 
 // One for each factor of 8 in work, since a delay that ruins a short call is nothing to a long one.
 ThreadBudget& budget_for(double work) {
@@ -95,9 +83,7 @@ struct Job {
     const auto complete = [&] { return arrived.load() >= claim.arrivals; };
     if (arrived.fetch_add(parts) + parts >= claim.arrivals) {
       if (!sleepers.load()) return true;
-      {
-        const std::lock_guard lock(mutex);
-      }  // a sleeper is past its check once this is free
+      const std::lock_guard lock(mutex);  // a sleeper is past its check once this is free
       progress.notify_all();
       return true;
     }
@@ -147,25 +133,19 @@ void Claim::wait_for_group() {
   job->arrive(*this, count, Duration::max());
 }
 
-void use_thread_pool(ThreadPool given, bool always) {
-  pool = given;
-  always_use_pool = always;
-}
-
-void run_parts(int parts, int members, double work, void (*body)(const void*, Claim&),
+void run_parts(Threads parts, int members, double work, void (*body)(const void*, Claim&),
                const void* closure) {
-  Job job{body, closure, members, std::vector<Slot>(parts)};
+  Job job{body, closure, members, std::vector<Slot>(parts.count)};
   ThreadBudget& budget = budget_for(work);
-  const ThreadPool threads = pool;
   const Clock::time_point start = Clock::now();
-  if (!threads || !(always_use_pool || budget.allows_threads()) ||
-      threads(0, parts, 1, Job::run, &job) != 0) {
-    Job::run(0, parts, &job);
+  if (!parts.pool || !(parts.always || budget.allows_threads()) ||
+      parts.pool(0, parts.count, 1, Job::run, &job) != 0) {
+    Job::run(0, parts.count, &job);
     return budget.record_without_threads(job.slots[0].computed);
   }
   const Duration taken = Clock::now() - start;
   std::vector<Duration> times;
-  times.reserve(parts);
+  times.reserve(parts.count);
   for (const Slot& slot : job.slots)
     if (slot.computed > 0ns) times.push_back(slot.computed);
   if (!times.empty()) budget.record_with_threads(taken, time_alone(times));

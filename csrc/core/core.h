@@ -1,0 +1,181 @@
+// The interface of the core: GRUs and losses on a CPU, with no Python and no PyTorch.
+//
+// The core owns no memory and no threads. Given a null `workspace`, a function only returns the
+// bytes that it needs there, aligned to 64. Sizes are not checked: the caller vouches for them.
+#pragma once
+
+#include <span>
+
+#include "threads.h"
+
+namespace fastgru {
+
+struct Kernels;
+
+// One build of the kernels, and which of its optional instructions they may use.
+struct InstructionSet {
+  const char* name;
+  const Kernels* kernels;
+  Index lanes;  // the floats in a vector
+  bool int8_dots = false, bfloat16_dots = false;
+};
+
+// Those that this processor runs, the best first.
+std::span<const InstructionSet> instruction_sets();
+
+enum class Format { float32, bfloat16, float16, int8 };  // a Type, or int8
+enum StripHeader { kStripBias, kStripScale, kStripSum, kStripHeaders };
+
+// A packed weight matrix: a strip for each vector of units and then each gate. A strip has its
+// header, of which floats have only the bias, and then a line for each input. In int8 a line has
+// four inputs, and a lane holds one unit's weights for them.
+struct Strips {
+  const void* data = nullptr;
+  Format format = Format::float32;
+
+  static FASTGRU_INLINE Index per_lane(Format format) {
+    return format == Format::float32 ? 1 : format == Format::int8 ? 4 : 2;
+  }
+  // The length of one strip.
+  static FASTGRU_INLINE Index vectors(Format format, Index inputs) {
+    return (format == Format::int8 ? kStripHeaders : 1) + ceil_div(inputs, per_lane(format));
+  }
+};
+
+// A dense matrix of (3 * hidden, inputs) as PyTorch lays it out, with a bias for each row. In int8
+// each row has a scale too, and no value is -128.
+struct StoredMatrix {
+  const void* values;
+  Format format;
+  Index hidden, inputs;
+  const float *bias, *scale = nullptr;
+};
+
+// Packs a matrix for `set` alone. Returns the bytes of `strips`, which may be null to ask for them.
+Index pack(const InstructionSet& set, const StoredMatrix& matrix, void* strips);
+
+// Live weights, which each run packs for itself, or in their place the strips that `pack` made.
+struct Linear {
+  Matrix weight;
+  Line bias;
+  Strips frozen;
+};
+
+// Those of one layer and direction.
+struct Weights {
+  Linear input, hidden;
+};
+
+// A stack of layers. Running it changes nothing here, so threads may share one.
+struct Gru {
+  Index layers = 1, directions = 1, features, hidden;
+  bool reset_before = false, relu = false;
+  bool round_to_bfloat16 = false;  // the operands of live products, if `set` has such dot products
+  InstructionSet set;
+  const Weights* weights;  // for each layer and then each direction; all live or all frozen
+};
+
+// The rows ranked from the longest to the shortest, so that a step's live rows are its first ranks.
+// Positions count live steps only, by step and then by rank. Rows of equal length need no tables.
+struct Schedule {
+  Index steps, batch;
+  const Index* order = nullptr;    // rank to row
+  const Index* lengths = nullptr;  // by rank
+  const Index* starts = nullptr;   // steps + 1 entries: each step's first position
+  const bool* resets = nullptr;
+  bool packed = false;
+
+  // Fills the tables for rows of these lengths, in memory for `2 * batch + steps + 1` entries.
+  void rank_rows(const Index* row_lengths, Index* tables);
+
+  FASTGRU_INLINE Index row(Index rank) const { return order ? order[rank] : rank; }
+  FASTGRU_INLINE Index length(Index rank) const { return lengths ? lengths[rank] : steps; }
+  FASTGRU_INLINE Index start(Index step) const { return starts ? starts[step] : step * batch; }
+  FASTGRU_INLINE Index live(Index step) const { return start(step + 1) - start(step); }
+  FASTGRU_INLINE Index positions() const { return start(steps); }
+  // The positions of the input, padding included.
+  FASTGRU_INLINE Index capacity() const { return packed ? positions() : steps * batch; }
+  FASTGRU_INLINE bool is_reset(Index step, Index rank) const {
+    return resets && resets[(packed ? starts[step] : step * batch) + row(rank)];
+  }
+};
+
+// What forward and backward both read. `Multipliers` in `fastgru/backends/interface.py` defines
+// the optional factors.
+struct Input {
+  Schedule schedule;
+  Lines x;                         // by step and row
+  float* saved = nullptr;          // `saved_floats` that forward fills for backward
+  Lines decay = {}, hold[2] = {};  // by step and row; `hold` for each direction
+  Lines recurrent_mask = {};       // by direction and row
+  Lines dropout_mask = {};         // like the output; it scales what a layer passes up
+};
+
+// The states are by direction and row, and optional. Results are dense and of the input's type.
+struct Forward {
+  Lines h0, output, h_n;
+};
+
+// The results are dense, and float32 but for the weight matrices'. Absent ones are not computed.
+struct Backward {
+  Lines grad_output, grad_h_n, grad_x, grad_h0;
+  const Weights* grad_weights = nullptr;
+  // These are added to. Their lines have a value for each unit, or one for the sum of all.
+  Lines grad_decay = {}, grad_hold[2] = {};
+  // So many gradients follow each other in grad_weights, each of an equal run of rows.
+  Index groups = 1;
+};
+
+Index saved_floats(const Gru& gru, const Input& input);
+Index forward(const Gru& gru, const Input& input, const Forward& io, Threads threads,
+              void* workspace);
+Index backward(const Gru& gru, const Input& input, const Backward& io, Threads threads,
+               void* workspace);
+
+enum class Reduction { none, sum, mean };
+
+// `Targets` in `fastgru/backends/loss_interface.py` describes these.
+struct Labels {
+  Index rows, steps;
+  const Index *classes, *lengths = nullptr;
+  const float* class_weights = nullptr;
+  Index ignore_index = -100;
+  float smoothing = 0;
+  Reduction reduction = Reduction::mean;
+};
+
+// Labels whose `classes` are -1 at each masked row.
+struct Targets : Labels {
+  Index live = 0;
+  float divisor = 1, mean_class_weight = 1;
+
+  // `table` receives the classes. Throws std::out_of_range unless each live one is in range.
+  Targets(const Labels& labels, Index class_count, Index* table);
+};
+
+enum Statistic { kLoss, kMaximum, kLogSum, kStatistics };
+
+struct Loss {
+  Matrix logits;
+  Targets targets;
+  float* statistics;  // (kStatistics, rows), which forward fills for backward
+};
+
+// The loss of `hidden @ weight.T + bias`, and those of its dense float32 gradients that are
+// present.
+struct LinearLoss {
+  Matrix hidden, weight;
+  Line bias;
+  Targets targets;
+  Matrix grad_hidden, grad_weight;
+  float* grad_bias;
+};
+
+// `result` and `grad` are float32, with one value or, without reduction, one for each row.
+void loss_forward(const InstructionSet& set, const Loss& loss, float* result, Threads threads);
+void loss_backward(const InstructionSet& set, const Loss& loss, const Line& grad,
+                   const Matrix& grad_logits, Threads threads);
+Index linear_loss(const InstructionSet& set, const LinearLoss& layer, const Line& grad,
+                  float* result, Threads threads, void* workspace);
+
+}  // namespace fastgru
