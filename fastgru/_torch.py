@@ -11,18 +11,20 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import (
-    _are_functorch_transforms_active,
     _functorch,
     _is_tracing,
     _len_torch_dispatch_stack,
 )
 from torch._C._dynamo import eval_frame
 from torch._C._dynamo.guards import TensorGuards
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
 from torch.utils import _python_dispatch
 
 any_autocast = torch._C._is_any_autocast_enabled
+transforms_active = torch._C._are_functorch_transforms_active
 cudnn_enabled = torch._C._get_cudnn_enabled
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # in this backward pass
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -73,6 +75,49 @@ def constant_when_exported(
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without its care for function transforms, which takes microseconds."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def flat_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` for flat arguments and new results, under `grad` and `vmap`.
+
+    For each call under `grad`, PyTorch makes a class and walks pytrees, which takes several times
+    as long as a small GRU.
+    """
+
+    class OneLevel(torch.autograd.function._SingleLevelFunction):
+        @staticmethod
+        def forward(ctx: Any, *inputs: object) -> Any:
+            if transforms_active():
+                grad = retrieve_current_functorch_interpreter()
+                level = grad.level()
+                below = _on_tensors(_functorch._unwrap_for_grad, inputs, level)
+                with torch.enable_grad(), grad.lower():
+                    results = apply(*below)
+                results = _on_tensors(_functorch._wrap_for_grad, results, level)
+            else:
+                results = function.forward(*inputs)
+            function.setup_context(ctx, inputs, results)
+            return results
+
+        backward = function.backward
+
+    on_one_level = OneLevel.apply  # type: ignore[attr-defined]
+
+    def apply(*inputs: object) -> Any:
+        if (top := _functorch.peek_interpreter_stack()) is None:
+            return on_one_level(*_on_tensors(_functorch.unwrap_if_dead, inputs))
+        if top.key() != _functorch.TransformType.Grad:
+            return function.apply(*inputs)
+        with enable_single_level_autograd_function():
+            return on_one_level(*_on_tensors(_functorch.CGradInterpreterPtr(top).lift, inputs))
+
+    return apply
+
+
+def _on_tensors(
+    function: Callable[..., Tensor], values: Iterable[object], *arguments: object
+) -> tuple[object, ...]:
+    return tuple([function(v, *arguments) if isinstance(v, Tensor) else v for v in values])
 
 
 def allocator(device: torch.device, on_card: bool) -> Callable[..., Tensor]:
@@ -147,11 +192,16 @@ def versions(tensors: Iterable[Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors]
 
 
-def takes_gradient(tensor: Tensor) -> bool:
+def takes_gradient(tensor: Tensor | None) -> bool:
     """Whether a backward pass may reach it, at any level of the active transforms."""
-    while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
-    return tensor.requires_grad and is_grad_enabled()
+    if tensor is None or not is_grad_enabled():
+        return False
+    if type(tensor) not in PLAIN:  # it may answer no question
+        return True
+    if not is_compiling():
+        while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
+            tensor = _functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
 
 
 def saved_under_transforms(ctx: Any) -> list[Any]:
@@ -185,7 +235,7 @@ def _intercepted() -> bool:
 def obstacle(tensors: Iterable[Any]) -> str | None:
     """Why no kernel may run on `tensors` here. `TRANSFORMED` comes last: it has a way round."""
     compiling = is_compiling()
-    transformed = _are_functorch_transforms_active()
+    transformed = transforms_active()
     if forward_ad._current_level >= 0 or (transformed and (compiling or not is_first_order())):
         return BEYOND_FIRST_ORDER
     if _exporting() if compiling else _is_tracing():
@@ -230,7 +280,7 @@ def untraced() -> Iterator[None]:
 
 
 def in_transform() -> bool:
-    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return transforms_active() or forward_ad._current_level >= 0
 
 
 def is_first_order() -> bool:
@@ -267,13 +317,13 @@ def readable(tensor: Tensor) -> Tensor | None:
     """The values of `tensor`, if Python can look at them without waiting or fixing a graph."""
     if not tensor.is_cpu or is_compiling() or _is_tracing() or _intercepted():
         return None
-    plain = torch.func.debug_unwrap(tensor) if _are_functorch_transforms_active() else tensor
+    plain = torch.func.debug_unwrap(tensor) if transforms_active() else tensor
     return plain if type(plain) is Tensor else None
 
 
 def assert_later(holds: Tensor, message: str) -> None:
     """Fail unless all of `holds` is true, without waiting for its device."""
-    if (is_compiling() or not _is_tracing()) and not _are_functorch_transforms_active():
+    if (is_compiling() or not _is_tracing()) and not transforms_active():
         torch._assert_async(holds.all(), message)
 
 

@@ -68,12 +68,12 @@ def _serve(
         return None
     if observer is not None:
         observer(as_served(plan.route))
-    if plan.route.kind is Kind.KERNEL and not plan.unbatched:
+    if plan.route.kind is Kind.KERNEL and not plan.spec.unbatched:
         output, h_n = run_plan(plan, input, hx, weights, None, None)
         return output if h_n is None else (output.data if operator is _PACKED else output, h_n)
-    if plan.on_cudnn and plan.autocast is not None:  # cuDNN answers any autocast with float16
+    if plan.on_cudnn and plan.spec.autocast is not None:  # cuDNN answers any autocast with float16
         results = _torch.own_code(operator, *arguments)
-        return tuple(result.to(plan.autocast.results) for result in results)
+        return tuple(result.to(plan.spec.autocast.results) for result in results)
     return None
 
 

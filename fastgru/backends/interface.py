@@ -88,6 +88,24 @@ class Call(NamedTuple):
         return [size for size in (self.input_size, *above) for _ in range(self.directions)]
 
     @property
+    def weights_a_direction(self) -> int:
+        """`weight_ih` and `weight_hh`, then their biases if there are any."""
+        return 4 if self.bias else 2
+
+    @property
+    def weight_count(self) -> int:
+        return self.layers * self.directions * self.weights_a_direction
+
+    @property
+    def weight_shapes(self) -> list[tuple[int, ...]]:
+        """In the order of `nn.GRU.parameters()`."""
+        gates = 3 * self.hidden
+        of_direction = [
+            [(gates, n), (gates, self.hidden), (gates,), (gates,)] for n in self.input_sizes
+        ]
+        return [shape for shapes in of_direction for shape in shapes[: self.weights_a_direction]]
+
+    @property
     def output_shape(self) -> tuple[int, ...]:
         return (*self.leading, self.directions * self.hidden)
 

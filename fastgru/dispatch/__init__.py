@@ -13,7 +13,7 @@ from torch.compiler import is_compiling
 from fastgru import _torch
 from fastgru.backends import cpu
 from fastgru.backends.cpu.stack import BFLOAT16_DOTS
-from fastgru.backends.gpu import registry
+from fastgru.backends.gpu import registry, stack
 from fastgru.backends.interface import Call, Choice, Kind, Route
 from fastgru.dispatch import bfloat16, cache, gpu
 from fastgru.dispatch.rules import ROWWISE_HIDDEN
@@ -102,12 +102,21 @@ def _triton_problem(device: torch.device) -> str | None:
     return registry.triton_problem(device)
 
 
+def _is_on_cpu(call: Call, requested: str) -> bool:
+    return call.device.type == "cpu" and requested in _ON_CPU
+
+
+def describe_saved(call: Call, requested: str) -> tuple[int, torch.dtype]:
+    """The length and dtype of `Stack.new_saved`, for symbolic sizes too. No kernel changes them."""
+    return (cpu if _is_on_cpu(call, requested) else stack).describe_saved(call, call.positions)
+
+
 def choose_kernel(call: Call, requested: str) -> Choice:
     """The kernel for a call whose sizes are final, and whose tensors a kernel may read."""
     call = call.rounded()
     key = (call, requested, cache.forced_kernel.get())
     if (choice := cache.choices.get(key)) is None:
-        if call.device.type == "cpu" and requested in _ON_CPU:
+        if _is_on_cpu(call, requested):
             route = _CPU_IN_BFLOAT16 if bfloat16.rounds_operands(call) else _CPU
             choice = Choice(route, cpu.prepare(call, route.kernel))
         else:
@@ -162,7 +171,7 @@ def _without_a_kernel_now(call: Call, tensors: Sequence[Tensor], requested: str)
         # Nothing to compute, so no kernel is bypassed, whichever was requested.
         return Route("torch", "the batch or a size is zero", kind=Kind.LOOP)
 
-    on_cpu = call.device.type == "cpu" and requested in _ON_CPU
+    on_cpu = _is_on_cpu(call, requested)
     if transformed or is_compiling():
         name = "cpu" if on_cpu else "triton" if requested == "auto" else requested
         reason = None if on_cpu else _gpu_problem(call.device, call.dtype, "stepped")

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fastgru import _torch
+from fastgru.backends.interface import Call
 
 ACTIVATIONS = ("tanh", "relu")
 
@@ -122,29 +123,21 @@ def dense_sizes(x: Tensor, options: Options) -> tuple[int, int]:
     return (shape[1], shape[0]) if options.batch_first else (shape[0], shape[1])
 
 
-def check_weights(weights: Sequence[Tensor], features: int, options: Options) -> int:
-    """Return the hidden size, once every weight's shape agrees with it and with `features`."""
-    count, layers, directions = 4 if options.bias else 2, options.layers, 1 + options.bidirectional
-    if len(weights) != count * layers * directions or not weights:
+def check_weights(weights: Sequence[Tensor], call: Call) -> None:
+    count = call.weights_a_direction
+    if len(weights) != call.weight_count:
         raise RuntimeError(
-            f"expected {count} weights for each of {layers} layers and {directions} directions, "
-            f"got {len(weights)}"
+            f"expected {count} weights for each of {call.layers} layers and {call.directions} "
+            f"directions, got {len(weights)}"
         )
-    gates = weights[1].shape[0]
-    hidden = gates // 3
-    first = ((gates, features), (3 * hidden, hidden), (gates,), (gates,))
-    expected = first[:count] * directions
-    if layers > 1:
-        expected += ((gates, directions * hidden), *first[1:count]) * (directions * (layers - 1))
-    for index, weight in enumerate(weights):
-        if weight.shape != expected[index]:
+    for index, (weight, shape) in enumerate(zip(weights, call.weight_shapes, strict=True)):
+        if weight.shape != shape:
             name = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")[index % count]
             raise RuntimeError(
-                f"{name} of layer {index // (count * directions)} has shape {list(weight.shape)}, "
-                f"but an input size of {features} and a hidden size of {hidden} need "
-                f"{list(expected[index])}"
+                f"{name} of layer {index // (count * call.directions)} has shape "
+                f"{list(weight.shape)}, but an input size of {call.input_size} and a hidden size "
+                f"of {call.hidden} need {list(shape)}"
             )
-    return hidden
 
 
 def check_frozen(x: Tensor, hx: Tensor | None, sizes: FrozenSizes) -> "Autocast | None":
@@ -157,14 +150,14 @@ def check_frozen(x: Tensor, hx: Tensor | None, sizes: FrozenSizes) -> "Autocast 
             f"the input has {x.shape[-1]} features, but the GRU takes {sizes.input_size}"
         )
     if autocast_dtypes(x, hx, ()):
-        return Autocast(torch.float32, torch.float32)
+        return Autocast(torch.float32, torch.float32, torch.float32)
     if dtypes := [tensor.dtype for tensor in given if tensor.dtype is not torch.float32]:
         raise ValueError(f"a frozen GRU takes its input and state in float32, got {dtypes[0]}")
     return None
 
 
-def refuse_gradients(tensors: Sequence[Tensor]) -> None:
-    wanted = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+def refuse_gradients(tensors: Sequence[Tensor | None]) -> None:
+    wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     if wanted or _torch.obstacle(tensors) == _torch.BEYOND_FIRST_ORDER:
         raise RuntimeError(
             "a frozen GRU has no gradients, but this call needs one; run it under "
@@ -200,25 +193,24 @@ def check_per_step(per_step: PerStep, x: Tensor, hidden: int, bidirectional: boo
             raise RuntimeError(f"the input is on {x.device}, but {name} is on {tensor.device}")
 
 
-def check_alike(x: Tensor, others: Sequence[Tensor], check_dtype: bool = True) -> bool:
-    """Raise unless all share the input's device and dtype. Return whether any takes a gradient."""
-    device, dtype, differentiable = x.device, x.dtype, x.requires_grad
+def check_alike(x: Tensor, others: Sequence[Tensor], check_dtype: bool = True) -> None:
+    """Raise unless all share the input's device and dtype. PyTorch checks tensor subclasses."""
     for tensor in others:
         if type(tensor) not in _torch.PLAIN:
-            differentiable = True  # it may answer no question; stock's operator will check it
             continue
-        if tensor.device != device:
+        if tensor.device != x.device:
             raise RuntimeError(
-                f"the input is on {device}, but a weight or the state is on {tensor.device}"
+                f"the input is on {x.device}, but a weight or the state is on {tensor.device}"
             )
-        if tensor.dtype is not dtype and check_dtype:
-            raise RuntimeError(f"the input is {dtype}, but a weight or the state is {tensor.dtype}")
-        differentiable = differentiable or tensor.requires_grad
-    return differentiable
+        if tensor.dtype is not x.dtype and check_dtype:
+            raise RuntimeError(
+                f"the input is {x.dtype}, but a weight or the state is {tensor.dtype}"
+            )
 
 
 class Autocast(NamedTuple):
     operands: torch.dtype
+    products: torch.dtype  # a kernel's may round their operands to it
     results: torch.dtype
 
 
@@ -234,7 +226,7 @@ def autocast_dtypes(x: Tensor, state: Tensor | None, weights: Sequence[Tensor]) 
         return None
     low = torch.get_autocast_dtype(kind)
     if kind != "cpu":
-        return Autocast(low, low)
-    # Stock lowers only its products on a CPU, so the state decides; our kernel is float32 anyway.
+        return Autocast(low, low, low)
+    # On a CPU `nn.GRU` lowers only its products, so the state decides the dtype of the results.
     result = torch.promote_types(low, (x if state is None else state).dtype)
-    return Autocast(x.dtype if len(dtypes) == 1 else torch.float32, result)
+    return Autocast(x.dtype if len(dtypes) == 1 else torch.float32, low, result)

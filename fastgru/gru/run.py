@@ -1,6 +1,6 @@
 """Runs a planned call: from the caller's form of the tensors to a route's, and back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -9,15 +9,16 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fastgru.backends.interface import DENSE, NO_MULTIPLIERS, Kind, Layout
 from fastgru.backends.torch import frozen, onnx, reference, stock
-from fastgru.gru import autograd, operators, transforms
+from fastgru.gru import compiled, eager, transforms
 from fastgru.gru.arguments import OptionValues, PerStep
 from fastgru.gru.layout import packed_layout, refuse_if_captured, send
 from fastgru.gru.multipliers import multipliers_of
 from fastgru.gru.plan import Plan, plan_of
+from fastgru.gru.spec import Spec
 
 _STOCK = Kind.STOCK
-_WITHOUT_STACK = {
-    Kind.COMPILED: operators.stack,
+_WITHOUT_STACK: dict[Kind, Callable[..., tuple[Tensor, Tensor | None]]] = {
+    Kind.COMPILED: compiled.stack,
     Kind.TRANSFORMED: transforms.stack,
     Kind.ONNX: onnx.stack,
     Kind.LOOP: reference.stack,
@@ -36,8 +37,8 @@ def run(
 ) -> tuple[Any, Any]:
     """The output and h_n, which is None for a cell."""
     plan, lengths = plan_of(input, hx, weights, options, lengths, per_step)
-    if plan.ready:  # a streaming step is so short that passing through the rest would show
-        return plan.stack.forward(input, hx, weights, DENSE, NO_MULTIPLIERS, None)
+    if stack := plan.fast_path:  # a streaming step is so short that the rest would show
+        return stack.forward(input, hx, weights, DENSE, NO_MULTIPLIERS, None)
     return run_plan(plan, input, hx, weights, lengths, per_step)
 
 
@@ -49,25 +50,25 @@ def run_plan(
     lengths: Tensor | None,
     per_step: PerStep | None,
 ) -> tuple[Any, Any]:
-    x, sizes = input, None
-    if plan.call.packed_positions is not None:
+    spec, x, sizes = plan.spec, input, None
+    if spec.call.packed_positions is not None:
         x, sizes, order, inverse = input
         if hx is not None and order is not None:
             hx = hx.index_select(1, order)
-    elif plan.unbatched:
+    elif spec.unbatched:
         x, hx = x.unsqueeze(-2), None if hx is None else hx.unsqueeze(-2)
 
     if plan.route.kind is _STOCK:
         output, h_n = _on_stock(plan, x, hx, weights, sizes, lengths)
     else:
         output, h_n = _on_stack(plan, x, hx, weights, sizes, lengths, per_step)
-    if plan.autocast is not None:
-        output, h_n = _cast(plan.autocast.results, output, h_n)
+    if spec.autocast is not None:
+        output, h_n = _cast(spec.autocast.results, output, h_n)
 
     if sizes is not None:
         h_n = h_n if inverse is None else h_n.index_select(1, inverse)
         return PackedSequence._make((output, sizes, order, inverse)), h_n
-    if plan.unbatched:
+    if spec.unbatched:
         return output.squeeze(-2), None if h_n is None else h_n.squeeze(-2)
     return output, h_n
 
@@ -81,10 +82,10 @@ def _on_stack(
     lengths: Tensor | None,
     per_step: PerStep | None,
 ) -> tuple[Tensor, Any]:
-    call, layout, multipliers = plan.call, DENSE, NO_MULTIPLIERS
-    if plan.turned:
+    spec, call, layout, multipliers = plan.spec, plan.spec.call, DENSE, NO_MULTIPLIERS
+    if spec.batch_first:
         x = x.transpose(0, 1)
-    if plan.autocast is not None:
+    if spec.autocast is not None:
         if call.cell and x.is_cuda:  # einsum takes autocast's cached copy: a loop keeps only one
             weights = [torch.einsum("...->...", weight) for weight in weights]
         x, h0 = _cast(call.dtype, x, h0)
@@ -93,21 +94,23 @@ def _on_stack(
         layout = packed_layout(sizes, call.batch, call.device)
     elif lengths is not None:
         layout = Layout(lengths=send(lengths, call.device))
-    if per_step is not None or plan.draws:
-        reset, decay, hold = (_time_major(plan, tensor) for tensor in per_step or PerStep())
+    if per_step is not None or spec.needs_random_masks:
+        reset, decay, hold = (_time_major(spec, tensor) for tensor in per_step or PerStep())
         if reset is not None:
             refuse_if_captured(reset, "reset", call.device)
             own = send(reset, call.device).clone(memory_format=torch.contiguous_format)
             layout = layout._replace(reset=own)
-        multipliers = multipliers_of(x, call, plan.options, layout, decay, hold)
+        multipliers = multipliers_of(x, call, spec.options, layout, decay, hold)
 
     if plan.stack is None:
         output, h_n = _WITHOUT_STACK[plan.route.kind](call, x, h0, weights, layout, multipliers)
-    elif plan.saving is None:
+    elif plan.node is None:
         output, h_n = plan.stack.forward(x, h0, weights, layout, multipliers, None)
     else:
-        output, h_n = autograd.stack(plan, x, h0, weights, layout, multipliers)
-    return output.transpose_(0, 1) if plan.turned else output, h_n  # in place: stock's is no view
+        output, h_n = eager.stack(plan.node, x, h0, weights, layout, multipliers)
+    return output.transpose_(
+        0, 1
+    ) if spec.batch_first else output, h_n  # in place: stock's is no view
 
 
 def _on_stock(
@@ -118,19 +121,19 @@ def _on_stock(
     sizes: Tensor | None,
     lengths: Tensor | None,
 ) -> tuple[Tensor, Any]:
-    call, options = plan.call, plan.options
+    spec, call, options = plan.spec, plan.spec.call, plan.spec.options
     if h0 is None:
         batch: Any = call.batch if sizes is None else sizes[0]  # it stays variable in a trace
         h0 = torch.zeros(*call.state_shape[:-2], batch, call.hidden, dtype=x.dtype, device=x.device)
     if call.cell:
         return torch.gru_cell(x, h0, *weights), None
     # cuDNN has a backward pass only if it is told that it trains, and no double backward.
-    guarded = plan.on_cudnn and plan.differentiable
-    dropout = float(options.dropout) if plan.draws else 0.0
+    guarded = plan.on_cudnn and call.needs is not None
+    dropout = float(options.dropout) if spec.needs_random_masks else 0.0
     settings = stock.Settings(
         call.bias, call.layers, dropout, options.training or guarded, call.directions == 2
     )
-    output, h_n = stock.gru(x, h0, weights, settings, plan.turned, sizes, lengths)
+    output, h_n = stock.gru(x, h0, weights, settings, spec.batch_first, sizes, lengths)
     if not guarded or dropout:
         return output, h_n
 
@@ -140,12 +143,12 @@ def _on_stock(
     return stock.SecondOrder.apply(recompute, output, h_n, x, h0, *weights)
 
 
-def _time_major(plan: Plan, tensor: Tensor | None) -> Tensor | None:
+def _time_major(spec: Spec, tensor: Tensor | None) -> Tensor | None:
     if tensor is None:
         return None
-    if plan.unbatched:
+    if spec.unbatched:
         return tensor.unsqueeze(1)
-    return tensor.transpose(0, 1) if plan.turned else tensor
+    return tensor.transpose(0, 1) if spec.batch_first else tensor
 
 
 def _cast(dtype: torch.dtype, *tensors: Tensor | None) -> list[Any]:

@@ -92,7 +92,7 @@ def differentiate(
     elif _torch.needs_reference((grad,)) if eager else torch.is_grad_enabled():
         if originals := saved[count + kept_count :]:
             inputs = _snapshots.reconnect(inputs, originals[-count:], ctx.next_functions)
-        grads = reference.gradients(lambda *own: [by_stock(targets, own)], inputs, [grad])
+        grads = reference.gradients(lambda *own: [by_stock(targets, own)], inputs, [grad], needs)
     else:
         grads = passes.backward(targets, inputs, kept, grad, needs[:count])
     return *grads, *[None] * (len(needs) - len(grads))

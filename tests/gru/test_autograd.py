@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 from torch.utils.checkpoint import checkpoint
 
 import fastgru
-from fastgru.backends.interface import Route
+from fastgru.backends.interface import Choice, Route
 from fastgru.backends.torch import reference
 from fastgru.backends.torch import stock as stock_backend
 from fastgru.dispatch import gpu
@@ -158,13 +158,15 @@ def test_double_backward_around_cudnn(monkeypatch, batch_first):
 def test_dropout_routes_alike_with_and_without_gradients(monkeypatch):
     calls = []
     monkeypatch.setattr(
-        gpu, "choose", lambda call, _: calls.append(call) or Route("triton", "", "stepped")
+        gpu,
+        "choose",
+        lambda call, _: calls.append(call) or Choice(Route("triton", ""), mock.Mock()),
     )
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     for enabled in (False, True):
         with torch.set_grad_enabled(enabled), fastgru.backend("triton"):
             fastgru.explain(fastgru.GRU(3, 5, 2, dropout=0.5), torch.ones(4, 2, 3))
-    assert calls[0] == calls[1]
+    assert calls[0]._replace(needs=None) == calls[1]._replace(needs=None)
 
 
 @pytest.mark.parametrize("frozen_source", [False, True])

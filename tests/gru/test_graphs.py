@@ -11,7 +11,9 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import fastgru
 from fastgru.backends.interface import Layout, Multipliers
-from fastgru.gru.operands import Operands, Settings
+from fastgru.gru.arguments import Options
+from fastgru.gru.compiled import arguments_of
+from fastgru.gru.plan import plan_of
 from tests.oracle import assert_close, gradients, pair
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -114,13 +116,15 @@ def test_opcheck(dtype, lengths):
     weights = list(nn.GRU(3, 5, bidirectional=True, dtype=dtype).parameters())
     x = torch.randn(4, 3, 3, dtype=dtype, requires_grad=True)
     h0 = torch.randn(2, 3, 5, dtype=dtype, requires_grad=True)
-    operands = Operands.of(x, h0, weights, Layout(lengths=lengths), Multipliers())
-    settings = Settings(1, 2, reset_after=True, relu=False, requested="cpu", training=True)
-    torch.library.opcheck(torch.ops.fastgru.scan, (*operands, *settings))
-    operands = Operands.from_flat([t if t is None else t.detach() for t in operands.flat()])
-    output, h_n, saved = torch.ops.fastgru.scan(*operands, *settings)
-    arguments = (saved, output, h_n, [1, 1, 1, 0, 0, 0], *operands, *settings)
-    torch.library.opcheck(torch.ops.fastgru.scan_backward, arguments)
+    call = plan_of(x, h0, weights, Options(True, bidirectional=True), lengths)[0].spec.call
+
+    def arguments(x, h0, *weights):
+        return arguments_of(call, (x, h0, weights, Layout(lengths=lengths), Multipliers()))
+
+    torch.library.opcheck(torch.ops.fastgru.scan, arguments(x, h0, *weights))
+    detached = arguments(*(tensor.detach() for tensor in (x, h0, *weights)))
+    output, h_n, saved = torch.ops.fastgru.scan(*detached)
+    torch.library.opcheck(torch.ops.fastgru.scan_backward, (saved, output, h_n, *detached))
 
 
 @pytest.mark.parametrize("strict", [False, True])

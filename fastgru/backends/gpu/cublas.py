@@ -82,7 +82,7 @@ def input_gradient(program: Program, call: Call, layer: Layer) -> None:
 
 
 def weight_gradients(program: Program, call: Call, layer: Layer) -> None:
-    hidden, groups, count = call.hidden, layer.groups or 1, 4 if call.bias else 2
+    hidden, groups, count = call.hidden, layer.groups or 1, call.weights_a_direction
     # Packed input is as one step of many rows.
     dense = call.packed_positions is None
     axes = (layer.steps, groups, call.batch // groups) if dense else (1, 1, layer.positions)

@@ -166,9 +166,12 @@ class Stack:
             layer.gate_grads = program.scratch("gate_grads", len(Gradient) * self._output_size)
             self._recurrences[index].backward(program, layer)
             if needs.weights:
-                rows = (needs.groups, 3 * call.hidden) if needs.groups else (3 * call.hidden,)
-                own = [(*rows, layer.input_size), (*rows, call.hidden), *[rows, rows] * call.bias]
-                layer.grad_weights = tuple(map(program.new, own * call.directions))
+                own, groups = (
+                    call.directions * call.weights_a_direction,
+                    [needs.groups] * (needs.groups > 0),
+                )
+                shapes = call.weight_shapes[index * own : (index + 1) * own]
+                layer.grad_weights = tuple(program.new((*groups, *shape)) for shape in shapes)
                 layer.groups = needs.groups
                 self._products.weight_gradients(program, call, layer)
             # The recurrence has read the layer's own gradient, so the next may take its place.
@@ -185,7 +188,7 @@ class Stack:
         call, layers = self._call, []
         x, saved, offsets, lengths, reset = program.given(5)
         weights = [
-            program.given((4 if call.bias else 2) * call.directions) for _ in range(call.layers)
+            program.given(call.weights_a_direction * call.directions) for _ in range(call.layers)
         ]
         pointers = [
             p if varies else NULL for p, varies in zip(program.given(len(axes)), axes, strict=True)

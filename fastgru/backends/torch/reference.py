@@ -110,7 +110,7 @@ def stack(
     reset = None if layout.reset is None else layout.reset.unsqueeze(-1)
     if reset is not None and packed and live is not None:
         reset = _unpack(reset, live)
-    x, count, finals = by_step(x), 4 if call.bias else 2, []
+    x, count, finals = by_step(x), call.weights_a_direction, []
     for layer in range(call.layers):
         if layer and multipliers.dropout_masks is not None:
             x = x * by_step(multipliers.dropout_masks[layer - 1])
@@ -145,29 +145,35 @@ def gradients(
     function: Callable[..., Sequence[Tensor | None]],
     inputs: Sequence[Tensor | None],
     grad_outputs: Sequence[Tensor | None],
-    awaited: Sequence[bool] | None = None,
+    wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """The gradients of `function(*inputs)`, themselves differentiable if grad mode is on.
+    """The gradient of `function(*inputs)` for each wanted input, and None for the others.
 
-    With `awaited`, only those of the inputs that it marks.
+    They are themselves differentiable if grad mode is on, and under any transform.
     """
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad():
-        # An alias each, so that a tensor passed twice is not credited twice with the sum.
-        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
-        outputs = function(*aliases)
-    candidates = aliases if awaited is None else itertools.compress(aliases, awaited)
-    wanted = [alias for alias in candidates if alias is not None and alias.requires_grad]
-    pairs = zip(outputs, grad_outputs, strict=True)
-    used = [(output, grad) for output, grad in pairs if output is not None and grad is not None]
-    if not used or not wanted:
-        return [None] * len(inputs)
-    found = torch.autograd.grad(
-        [output for output, _ in used],
-        wanted,
-        [grad for _, grad in used],
-        create_graph=create_graph,
-        allow_unused=True,
-    )
-    by_alias = {id(alias): grad for alias, grad in zip(wanted, found, strict=True)}
-    return [by_alias.get(id(alias)) for alias in aliases]
+    leaves = {i: t for i, t in itertools.compress(enumerate(inputs), wanted) if t is not None}
+    grads = [grad for grad in grad_outputs if grad is not None]
+
+    def of_leaves(*given: Tensor) -> list[Tensor]:
+        replaced = dict(zip(leaves, given, strict=True))
+        outputs = function(*(replaced.get(index, tensor) for index, tensor in enumerate(inputs)))
+        pairs = zip(outputs, grad_outputs, strict=True)
+        return [output for output, grad in pairs if output is not None and grad is not None]
+
+    if not (leaves and grads):
+        found: Sequence[Tensor] = [torch.zeros_like(leaf) for leaf in leaves.values()]
+    elif _torch.transforms_active():
+        found = torch.func.vjp(of_leaves, *leaves.values())[1](grads)
+    else:
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # An alias each, so that a tensor passed twice is not credited twice with the sum.
+            aliases = [leaf.view_as(leaf).requires_grad_() for leaf in leaves.values()]
+            outputs = of_leaves(*aliases)
+        used = [output.requires_grad for output in outputs]
+        outputs, grads = (list(itertools.compress(each, used)) for each in (outputs, grads))
+        found = torch.autograd.grad(
+            outputs, aliases, grads, create_graph=create_graph, materialize_grads=True
+        )
+    by_index = dict(zip(leaves, found, strict=True))
+    return [by_index.get(index) for index in range(len(inputs))]

@@ -61,5 +61,6 @@ class SecondOrder(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            return None, None, None, *reference.gradients(ctx.recompute, ctx.saved_tensors, grads)
+            inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
+            return None, None, None, *reference.gradients(ctx.recompute, inputs, grads, wanted)
         return None, *grads, *[None] * (len(ctx.needs_input_grad) - 3)
