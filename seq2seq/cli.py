@@ -117,11 +117,8 @@ def _positive(kind: type) -> Callable[[str], Any]:
     return number
 
 
-def _two_columns(text: str) -> tuple[str, ...]:
-    columns = tuple(column.strip() for column in text.split(","))
-    if len(columns) != 2:
-        raise ArgumentTypeError(f"takes two numbers or names, as in 2,1 or 1+3,2, not {text}")
-    return columns
+def _sides(text: str) -> tuple[str, ...]:
+    return tuple(side.strip() for side in text.split(","))
 
 
 def _add_corpus(parser: ArgumentParser) -> None:
@@ -135,7 +132,7 @@ def _add_layout(parser: ArgumentParser) -> None:
     add = group.add_argument
     add(
         "--columns",
-        type=_two_columns,
+        type=_sides,
         metavar="S,T",
         help="source and target, by number, name or language; 1+3,2 joins columns. A model "
         "remembers them (default: as the model or the header says, else 1,2)",

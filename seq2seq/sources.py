@@ -26,6 +26,8 @@ def source_lines(
     if columns and file:
         yield from _table_sources(file, replace(layout, columns=columns), columns[0])
         return
+    if replace(layout, columns=None) != Layout(encoding=layout.encoding):
+        raise InputError("the options for reading a table need a FILE and --columns")
     done = 0
     for lines in _arriving_lines(file, name, layout.encoding):
         if columns:

@@ -13,7 +13,7 @@ from seq2seq.text.tables import Layout, Table, column_parts, usual_width
 Side = tuple[int, ...]
 """Columns whose texts are joined."""
 
-_MOST_EXAMINED = 30
+_MOST_EXAMINED = 30  # columns, where the names do not settle the sides
 _TWO_WORDS = re.compile(r"[^\W\d]{2}\W? [^\W\d]{2}")
 _DOTTED_KEY = re.compile(r"[A-Za-z][A-Za-z0-9-]*([_.][A-Za-z0-9-]+)+")
 _WORD_OR_SENTENCE = re.compile(r"\s|^[^\W\d_]+([-'’][^\W\d_]+)*\W*$|[^\x00-\x7f]")
@@ -34,8 +34,10 @@ class Columns:
         width, _ = usual_width(sample(table.rows))
         stated = table.names and (0, table.names)
         self.header_line, self.header = stated or find_header(table.rows, width, layout, file)
-        self.file, self.formatted, self.width = file, table.formatted, max(width, len(self.header))
+        self.file, self.table, self.width = file, table, max(width, len(self.header))
         self.titles, self.names = list(map(clean, self.header)), read_names(self.header)
+        if table.of_languages:
+            self.names = {c: read_name(title) or Name() for c, title in enumerate(self.titles)}
         self.rows = rows = [row for row in table.rows if row[0] > self.header_line]
         self.filled_together = {tuple(compress(count(), map(str.strip, row))) for _, row in rows}
         self.filled = {column for row in self.filled_together if len(row) > 1 for column in row}
@@ -59,8 +61,8 @@ class Columns:
             return False
 
     def check_formats(self, side: Side) -> None:
-        for line, cell in (self.formatted[column] for column in side if column in self.formatted):
-            if line > self.header_line:
+        for column, (line, cell) in self.table.formatted.items():
+            if column in side and line > self.header_line:
                 raise InputError(f"in {self.file}, {cell}: save it as CSV, to read what it shows")
 
     def _find(self, part: str) -> list[int]:
@@ -90,14 +92,18 @@ class Columns:
                 )
         if not named:
             self._check_first_two(*source, *target)
+        for column, other in ((source[0], target[0]), (target[0], source[0])):
+            if self._numbers_rows(column, other) and not self.names.get(column, Name()).role:
+                raise self._refusal(f"has a column {column + 1} that holds row numbers")
         return source, target
 
     def _by_names(self) -> tuple[Side, Side] | None:
         groups = defaultdict(list)
         for column, name in self.names.items():
             # "id" is also the code of Indonesian.
-            is_key = name.language == "id" and self.wide and not self._holds_phrases(column)
-            if column in self.filled and not self._flaw(column) and not (is_key and name.is_code):
+            is_id = self.titles[column].lower() == "id"
+            unfit = self._flaw(column) or (is_id and self.wide and not self._holds_phrases(column))
+            if column in self.filled and (self.table.of_languages or not unfit):
                 groups[name.role, name.tags()[0]].append(column)
         sides: list[Side] = []
         for group in groups.values():  # en-US and en-GB are one side, unless a row has both
@@ -109,8 +115,8 @@ class Columns:
 
     def _check_first_two(self, first: int, second: int) -> None:
         others = [column for column in self.used[2:] if column in self.filled]
-        for column, other in ((first, second), (second, first)):
-            if flaw := self._flaw(column) or self._numbers_rows(column, other):
+        for column in (first, second):
+            if flaw := self._flaw(column):
                 raise self._refusal(f"has a column {column + 1} that holds {flaw}, no sentences")
         if self.titles and second in self.filled and not all(map(self._flaw, others)):
             raise self._refusal("has more than two columns that could be a side")
@@ -154,14 +160,14 @@ class Columns:
             keys |= _most([bool(_DOTTED_KEY.fullmatch(value[:100])) for value in distinct])
         return "keys" if keys and (wide or len(distinct) > 3) else None
 
-    def _numbers_rows(self, column: int, other: int) -> str | None:
+    def _numbers_rows(self, column: int, other: int) -> bool:
         """Numbers beside sentences are no side, but numbers beside their spelling are."""
         values, texts = self._values(column), self._values(other)
         numbers = [int(v.rstrip(".)")) for v in values if re.fullmatch(r"\d{1,18}[.)]?", v)]
         words = {word for text in texts for word in text.split() if word.isalpha()}
         varied = numbers == sorted(numbers) and len(words) > 1.5 * len(texts) > 3
         sentences = varied or _most([text.endswith(_SENTENCE_ENDS) for text in texts])
-        return "row numbers" if sentences and 2 * len(numbers) > len(values) else None
+        return sentences and 2 * len(numbers) > len(values)
 
     def _tells_sources_apart(self, column: int, source: Side, target: Side) -> bool:
         """Tags do, and come from a small set. Credits and keys differ too, but explain nothing."""

@@ -60,6 +60,8 @@ def read_corpus(
     layout, name = layout or Layout(), " and ".join(map(str, paths))
     if len(paths) not in (1, 2):
         raise InputError(f"a corpus is one file or two, not {name}")
+    if layout.columns and len(layout.columns) != 2:
+        raise InputError("--columns takes a source and a target, as in 2,1 or 1+3,2")
     remembered = remembered if len(paths) == 1 else None
     table, columns = read_table(paths, replace(layout, columns=layout.columns or remembered))
     given = layout.columns or (remembered if remembered and columns.has(remembered) else None)
@@ -156,7 +158,7 @@ def _parallel_table(source: Path, target: Path, encoding: str) -> Table:
             f"{source} has {len(sources):,} lines but {target} has {len(targets):,}: "
             "parallel files need one line each for every pair"
         )
-    return Table(list(enumerate(zip(sources, targets, strict=False), 1)))
+    return Table([(line + 1, [sources[line], targets[line]]) for line in range(common)])
 
 
 def _sentences(path: Path, encoding: str) -> list[str]:

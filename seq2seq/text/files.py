@@ -12,7 +12,7 @@ from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
 from seq2seq.messages import InputError, require
 
 MAX_LINE, MAX_FILE_BYTES = 1_000_000, 1 << 32
-_BASE_BUDGET, _BUDGET_PER_BYTE, _MAX_BUDGET, _CELL_COST = 10_000_000, 200, 1 << 34, 50
+_BASE_BUDGET, _BUDGET_PER_BYTE, _MAX_BUDGET, _CELL_COST = 10_000_000, 500, 1 << 34, 50
 _CHUNK_BYTES = 1 << 17
 _NO_CORPUS = re.compile(r"(^|/)([_.]|readme|license|$)[^/]*$", re.I)
 _UNREAD = {".7z", ".arrow", ".docx", ".ods", ".parquet", ".pdf", ".tar", ".tgz", ".xls", ".zip"}
@@ -32,6 +32,7 @@ class Budget:
         if (size := path.stat().st_size) > MAX_FILE_BYTES:
             raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes")
         self.path, self.spent = path, 0
+        size = size if path.is_file() else MAX_FILE_BYTES  # a pipe has no size
         self.limit = min(_MAX_BUDGET, _BASE_BUDGET + _BUDGET_PER_BYTE * size)
 
     def spend(self, cells: int, characters: int = 0) -> None:

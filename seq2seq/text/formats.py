@@ -35,7 +35,7 @@ _XLSX_ESCAPE = re.compile("_x(00[01][0-9A-F]|005F)_", re.I)
 
 def _rows(records: Records[Key], names: list[Key], budget: Budget) -> list[Row]:
     budget.spend(len(records) * len(names))
-    return [(line, tuple([texts.get(name, "") for name in names])) for line, texts in records]
+    return [(line, [texts.get(name, "") for name in names]) for line, texts in records]
 
 
 def _field_names(records: Records[Key]) -> list[Key]:
@@ -117,7 +117,7 @@ def read_tmx(stream: BufferedReader, budget: Budget, layout: Layout) -> Table:
             listed = " and ".join(sources[:5])
             raise InputError(f"the units of {budget.path} have srclang {listed}: give --columns")
         names.sort(key=lambda name: min(25, tag_distance(sources[0], language_tag(name) or "und")))
-    return Table(_rows(records, names, budget), names)
+    return Table(_rows(records, names, budget), names, of_languages=True)
 
 
 def _segment_text(segment: "Element") -> str:
@@ -157,10 +157,10 @@ def read_xlsx(stream: BufferedReader, budget: Budget, layout: Layout) -> Table:
             wanted = [layout.sheet] if layout.sheet else visible
             tables = [_sheet_table(sheet, budget) for sheet in book if sheet.title in wanted]
     tables = [table for table in tables if table.rows]
-    if len(tables) != 1:
+    if len(tables) > 1 or (layout.sheet and not tables):
         titles = ", ".join(book.sheetnames)
         raise InputError(f"{budget.path} has the sheets {titles}: name the corpus with --sheet")
-    return tables[0]
+    return tables[0] if tables else Table([])
 
 
 def _sheet_table(sheet: "Worksheet", budget: Budget) -> Table:

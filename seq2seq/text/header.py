@@ -28,7 +28,7 @@ _STOCK_HEADER = re.compile(r"text,label|word,pronunciation|(column|sentence|text
 
 
 class Name(NamedTuple):
-    """What a header's cell says: "source" or "target", a language's tag, or both."""
+    """What a header's cell says: "source" or "target", a language's tag, both, or just "text"."""
 
     role: str = ""
     language: str = ""
@@ -36,7 +36,7 @@ class Name(NamedTuple):
     """Most short words are also some language's code."""
 
     def tags(self) -> list[str]:
-        """The tags that cover this language, from its broadest written form: en-Latn, en-GB, en."""
+        """The tags that cover this language. The first is the language and its script alone."""
         if not self.language:
             return [""]
         full = langcodes.get(self.language).maximize()
@@ -62,7 +62,7 @@ def read_name(cell: str) -> Name | None:
     words = " ".join(words).partition("(")[0].split()
     rest = [word for word in words if word not in _ROLE_OF and not _FILLER.fullmatch(word)]
     if not rest or not langcodes:
-        return Name(role) if role and not rest else None
+        return Name(role) if words and not rest else None
     if tag := language_tag(cell if rest == words else "-".join(rest)):  # as in text_en
         return Name(role, tag, cell.isalpha() and rest == words)
     try:

@@ -5,7 +5,7 @@ import html
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, takewhile
@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from seq2seq.messages import InputError
 from seq2seq.text.files import MAX_FILE_BYTES, Budget
 
-Row = tuple[int, Sequence[str]]
-"""A line number and the cells that start on that line."""
+Row = tuple[int, list[str]]
+"""A line number and its cells. With tuples of cells, garbage collection takes quadratic time."""
 
 DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";"}
 _SAMPLE_ROWS = 1000
@@ -50,8 +50,10 @@ def column_parts(side: str) -> list[str]:
 
 class Table(NamedTuple):
     rows: list[Row]
-    names: Sequence[str] | None = None
+    names: list[str] | None = None
     """The columns' names, in a format that states them."""
+    of_languages: bool = False
+    """Whether the format says that every column is a language."""
     even: bool = False
     """Whether a row that is wider than the others has been split inside a sentence."""
     formatted: Mapping[int, tuple[int, str]] = {}
@@ -62,7 +64,9 @@ def delimited(lines: list[str], budget: Budget, is_csv: bool, layout: Layout) ->
     name, delimiter = str(budget.path), DELIMITERS.get(layout.delimiter or "")
     comments = list(takewhile(lambda line: line.startswith("#"), lines))
     if options := {found[1]: found[2] for found in map(_ANKI_LINE.match, comments) if found}:
-        lines[: len(comments)] = [""] * len(comments)
+        lines[: len(comments)] = ["" if _ANKI_LINE.match(line) else line for line in comments]
+        if is_csv and not (delimiter or "separator" in options):
+            options["separator"] = _csv_delimiter(lines, name)
         return _anki_notes(lines, options, budget, layout)
     if is_csv and lines and lines[0].strip() in ("sep=,", "sep=;"):  # Excel's own hint
         delimiter, lines[0] = delimiter or lines[0].strip()[-1], ""
@@ -77,7 +81,7 @@ def delimited(lines: list[str], budget: Budget, is_csv: bool, layout: Layout) ->
 def _split(lines: list[str], delimiter: str, quotes: bool, name: str) -> list[Row]:
     if quotes:
         return list(_unquoted(lines, delimiter, name))
-    return list(enumerate((tuple(line.split(delimiter)) for line in lines), 1))
+    return list(enumerate((line.split(delimiter) for line in lines), 1))
 
 
 def _anki_notes(lines: list[str], options: dict[str, str], budget: Budget, layout: Layout) -> Table:

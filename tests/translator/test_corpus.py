@@ -70,7 +70,12 @@ def test_only_lf_ends_a_line(read, character):
         *("en\tkin", "de\tfr", "English words/sentences\tFrench words/sentences", "src\ttgt"),
         *("source\treference", "Front\tBack", "sentence1\tsentence2", "0\t1"),
         *("Deutsch (CH)\tfrançais:", "text_en\ttext_fr", "eng_Latn\tkin_Latn"),
-        *("en-US\tes-419", "sourceString\ttargetString", "de-CH-1996\tzh-Hant-TW"),
+        *(
+            "en-US\tes-419",
+            "sourceString\ttargetString",
+            "Word\tTranslation",
+            "de-CH-1996\tzh-Hant-TW",
+        ),
     ],
 )
 def test_a_header_is_no_pair(read, header):
@@ -316,6 +321,9 @@ def test_parallel_files_stay_aligned(read):
         ([TSV], {"columns": ("1", "german")}, "no column 'german'"),
         ([TSV], {"columns": ("1", "1")}, "twice"),
         ([TSV], {"columns": ("1+2", "2")}, "twice"),
+        ([TSV], {"columns": ("1+2",)}, "a source and a target"),
+        (["No\tEnglish\n1\tGo.\n2\tRun.\n"], {}, "holds row numbers"),
+        (["text\tmt\tref\na b\tc d\te f\n"], {}, "more than two columns"),
         (["en\tfr\tde\na b\tc d\te f\n"], {}, "more than two columns"),
         (["source\ttarget\tnote\na b\t\tc d\n"], {}, "no sentence pairs"),
     ],

@@ -155,6 +155,11 @@ def test_regions_are_one_side_unless_a_unit_has_both(read):
         read("a.tmx", memory(("", "en", "a", "zh-CN", "b"), ("", "en", "c", "zh-TW", "d")))
 
 
+def test_a_rare_language_is_a_side_too(read):
+    with pytest.raises(InputError, match="more than two"):
+        read("a.tmx", memory(("", "en", "a", "aaa", "b", "de", "c")))
+
+
 def test_a_units_own_source_language_counts(read):
     unit = ("en", "a", "de", "b")
     assert read("a.tmx", memory(('srclang="de-AT"', *unit))) == [("b", "a")]
@@ -165,6 +170,7 @@ def test_a_units_own_source_language_counts(read):
 def test_an_anki_export_names_its_columns(read):
     text = "#separator:comma\n#tags column:3\n#columns:Back,Front,Tags\n<a>,b&amp;,verbs\n"
     assert read("a.txt", text.encode()) == [("b&amp;", "<a>")]
+    assert read("a.csv", b"#deck:Numbers\n#1;one\n") == [("#1", "one")]
 
 
 WIDE = [f"f{number}" for number in range(250)]

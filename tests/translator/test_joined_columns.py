@@ -42,7 +42,7 @@ def test_translate_and_evaluate_read_as_training_did(cli, model, table, tmp_path
     assert sources(table) == SOURCES
     for text in (laid_out(0, 1, 2), laid_out(0, 2), laid_out(0, 2, delimiter=" ")):
         assert sources(stdin=text) == SOURCES
-    assert sources("--columns", "2,1", stdin=laid_out(0, 1, 2)) == [row[1] for row in ROWS]
+    assert sources("--columns", "2", stdin=laid_out(0, 1, 2)) == [row[1] for row in ROWS]
 
     scores = json.loads(cli("evaluate", model, table, "--json").out)
     assert scores["sentences"] == len(ROWS)
