@@ -17,6 +17,7 @@ from fastgru.gru.arguments import autocast_dtypes, check_alike
 from fastgru.gru.layout import Lengths
 from fastgru.loss import autograd, operators
 from fastgru.loss.autograd import Context, Run, Tensors
+from fastgru.loss.check import Subject
 from fastgru.loss.operators import Operators
 from fastgru.loss.plan import Plan, check_class_weight, planned_loss
 
@@ -63,7 +64,11 @@ def _new_plan(reduction: str, target: Tensor, class_weight: Tensor | None, *inpu
     in_chunks = autograd.by_kernel(_Chunks(backends.load(backend), needs, eager=True), inputs)
     if backend == "cpu":
         return Plan(in_chunks, cast)
-    return Plan(partial(_by_size, autograd.by_kernel(_KeptLogits(), inputs), in_chunks), cast)
+    run = partial(_by_size, autograd.by_kernel(_KeptLogits(), inputs), in_chunks)
+    trains, masked = any(map(_torch.takes_gradient, inputs)), _torch.takes_gradient(weight)
+    return Plan(
+        run, cast, Subject(hidden.device, dtype, len(weight), reduction, trains, features * masked)
+    )
 
 
 def _by_size(at_once: Run, in_chunks: Run, targets: Targets, inputs: Sequence[Tensor]) -> Tensor:

@@ -8,10 +8,12 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fastgru import backends, dispatch
+from fastgru._torch import takes_gradient
 from fastgru.backends.loss_interface import LossBackend, Targets, as_rows
 from fastgru.gru.layout import Lengths
 from fastgru.loss import autograd, operators
 from fastgru.loss.autograd import Context, Tensors
+from fastgru.loss.check import Subject
 from fastgru.loss.operators import Operators
 from fastgru.loss.plan import Plan, check_class_weight, planned_loss
 
@@ -36,7 +38,7 @@ def masked_cross_entropy(
     return planned_loss(_new_plan, "logits", (logits,), target, lengths, *options)
 
 
-def _new_plan(_: str, target: Tensor, class_weight: Tensor | None, logits: Tensor) -> Plan:
+def _new_plan(reduction: str, target: Tensor, class_weight: Tensor | None, logits: Tensor) -> Plan:
     check_class_weight(class_weight, logits.shape[-1], target.device)
     backend = dispatch.choose_loss(logits, target, class_weight)
     if backend == "torch" or target.numel() == 0:
@@ -44,7 +46,12 @@ def _new_plan(_: str, target: Tensor, class_weight: Tensor | None, logits: Tenso
     if is_compiling():
         return Plan(partial(autograd.without_node, _Logits(Operators(backend))), as_rows)
     run = autograd.by_kernel(_Logits(backends.load(backend)), [logits])
-    return Plan(run, None if logits.is_contiguous() else as_rows)
+    described = Subject(
+        logits.device, logits.dtype, logits.shape[-1], reduction, takes_gradient(logits)
+    )
+    return Plan(
+        run, None if logits.is_contiguous() else as_rows, described if backend == "triton" else None
+    )
 
 
 class _Logits(NamedTuple):

@@ -9,13 +9,16 @@ from torch import Tensor
 from fastgru import _torch
 from fastgru.backends.loss_interface import Targets
 from fastgru.dispatch import cache, request
+from fastgru.dispatch.check import CAPTURING
 from fastgru.gru.layout import Lengths, check_lengths, is_integer, send
-from fastgru.loss.autograd import Run
+from fastgru.loss import check
+from fastgru.loss.autograd import Run, by_stock
 
 
 class Plan(NamedTuple):
     run: Run  # gives one loss for each row, or in all
     adapt: Callable[[Tensor], Tensor] | None = None  # what each input passes through first
+    on_triton: check.Subject | None = None  # for the first-use check
 
 
 def planned_loss(
@@ -48,10 +51,13 @@ def planned_loss(
     if plan is None:
         _check(x, name, target, lengths, ignore_index, smoothing, reduction)
         plan = new_plan(reduction, target, class_weight, *inputs)
-        if modes is not None and type(ignore_index) is int and isinstance(smoothing, float | int):
+        why = plan.on_triton and check.problem(plan.on_triton, smoothing, class_weight is not None)
+        plan = Plan(by_stock, plan.adapt) if why else plan
+        constant = type(ignore_index) is int and isinstance(smoothing, float | int)
+        if modes is not None and constant and why != CAPTURING:
             cache.keep(key, tensors, plan, any_size=(0, 1))
 
-    run, adapt = plan
+    run, adapt, _ = plan
     if adapt is not None:
         inputs = [adapt(tensor) for tensor in inputs]
     if lengths is not None:

@@ -43,8 +43,14 @@ def forecaster():
 
 def language_model():
     gru = fastgru.GRU(1024, 1024, 2, dropout=0.3, device="cuda")
+    vocabulary = torch.empty(33_000, 1024, device="cuda", requires_grad=True)
     sizes = [(random.randint(60, 80), 40) for _ in range(6)]
-    train_and_evaluate(lambda *size: gru(inputs(*size, 1024))[0].sum(), [*sizes, (9, 40), (70, 10)])
+
+    def step(*size):
+        target = torch.zeros(size, dtype=torch.int64, device="cuda")
+        return fastgru.linear_cross_entropy(gru(inputs(*size, 1024))[0], vocabulary, target)
+
+    train_and_evaluate(step, [*sizes, (9, 40), (70, 10)])
 
 
 def translator():

@@ -111,3 +111,12 @@ def test_nothing_is_checked_or_kept_during_a_capture(as_a_new_process):
         assert fastgru.explain(gru, x).kernel == "rowwise"
         as_a_new_process()
         assert route_in_a_capture().kernel == "rowwise"
+
+
+def test_a_wrong_loss_kernel_costs_one_warning():
+    logits, target = torch.empty(4, 9, device="cuda"), torch.zeros(4, device="cuda").long()
+    with card.miscomputing("loss"), pytest.warns(match="loss kernel failed") as caught:
+        fastgru.masked_cross_entropy(logits, target)
+        with card.listening() as launches:
+            fastgru.masked_cross_entropy(logits, target)
+    assert len(caught) == 1 and not launches

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from fastgru.backends import triton as backend
 from fastgru.backends.loss_interface import Targets
+from fastgru.loss import check
 from fastgru.tuning.checks import relative_error
 from tests.backends.triton.test_recurrence import DEVICE, interpreted
 
@@ -78,3 +79,21 @@ def test_a_mean_over_more_rows_than_one_block():
     loss, _ = backend.loss_forward(logits, Targets(classes, None, None, 2, 0.0, "mean"))
     exact = F.cross_entropy(logits.double(), classes, ignore_index=2)
     assert relative_error([loss], [exact]) <= 1e-6
+
+
+@pytest.mark.parametrize(
+    ("dtype", "classes", "reduction", "smoothing", "weighted"),
+    [
+        (torch.float32, 1, "sum", 0.1, False),
+        (torch.float16, 5000, "mean", 0.0, True),
+        (torch.float32, 37, "none", 0.1, True),
+    ],
+)
+def test_the_first_use_check_tells_right_from_wrong(
+    dtype, classes, reduction, smoothing, weighted, monkeypatch
+):
+    subject = check.Subject(DEVICE, dtype, classes, reduction, True, 8)
+    assert check.compare(subject, smoothing, weighted)["passed"]
+    real = backend.backward_and_live_rows
+    monkeypatch.setattr(backend, "backward_and_live_rows", lambda *a: (real(*a)[0], a[-1]))
+    assert not check.compare(subject, smoothing, weighted)["passed"]
