@@ -5,6 +5,8 @@ BIN := $(abspath $(VENV))/bin
 CARD ?= build/card
 DRAWS ?= 2000
 SOURCES := pyproject.toml setup.py csrc/CMakeLists.txt csrc/zig.cmake csrc/gates.h $(wildcard csrc/core/* csrc/python/*)
+PYTEST_ON_CARD := CARD=$(CARD) PYTHON=$(BIN)/python OMP_NUM_THREADS=1 tests/card/python -m pytest -q \
+	-n auto --maxprocesses 8 --dist worksteal -p no:benchmark
 
 .PHONY: demo quick test lint bench sanitize test-card test-package test-ports
 
@@ -22,8 +24,8 @@ quick: lint
 
 # The GPU code on simulated cards, under the oldest CUDA build of PyTorch that is supported.
 test-card: $(VENV)/tools $(CARD)/lib/libcuda.so.1
-	CARD=$(CARD) PYTHON=$(BIN)/python OMP_NUM_THREADS=1 tests/card/python -m pytest -q -n auto \
-		--maxprocesses 8 -p no:benchmark tests/card
+	$(PYTEST_ON_CARD) tests/card
+	SIMULATED_CARD_REHEARSES=1 $(PYTEST_ON_CARD) -m gpu --ignore tests/card
 
 # A wheel built from the source archive, tested away from the source tree.
 test-package: $(VENV)/tools

@@ -1,138 +1,143 @@
-"""The host's time for a GPU call, on a mock driver, beside an earlier checkout's. Needs no card.
+"""The host's time for a call on a GPU, real or simulated, and with changing lengths on a CPU too.
 
-python -m benchmarks.host_time EARLIER_CHECKOUT
+tests/card/python -m benchmarks.host_time
 """
 
-import argparse
-import contextlib
-import functools
+import itertools
 import json
-import runpy
+import os
 import subprocess
-import sys
-import tempfile
-import timeit
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+import fastgru
+from benchmarks.lengths import draw_lengths, pack
+from benchmarks.pages import duration, fill, table
+from fastgru.cli.info import describe_cpu
+from fastgru.tuning.workloads import running
+
 ROOT = Path(__file__).parents[1]
 RESULTS, PAGE = ROOT / "benchmarks/results/host-time.json", ROOT / "docs/gpu-kernels.md"
-MOCK_CARD = ROOT / "tests/backends/gpu/mock_card.py"
-KERNELS = {"rowwise": "cuda", "cluster": "cuda", "grid": "triton", "stepped": "triton"}
-ROUNDS, CALLS = 15, 20
+MODES = ("inference", "training")
+ROUNDS, CALLS = 31, 20  # too few calls to fill a card's queue of launches, which would block
+HIDDEN = 32
+LONGEST, ROWS = 60, 16  # of a batch whose rows differ in length
+
+Call = Callable[[], object]
 
 
-def _calls() -> dict[str, tuple[str, str, Callable[[], object]]]:
-    """By name: the backend, the kernel and the call. Sizes are tiny, since a CPU fills memory."""
-    import torch
-
-    import fastgru
-
-    def modes(name: str, kernel: str, forward: Callable[[], Any], leaves: list[Any]) -> None:
-        with fastgru.backend(KERNELS[kernel]), _forced(kernel):
-            grad = torch.ones_like(forward())
-        train = lambda: torch.autograd.grad(forward(), leaves, grad)  # noqa: E731
-        calls[f"{name}, inference"] = (KERNELS[kernel], kernel, forward)
-        calls[f"{name}, training"] = (KERNELS[kernel], kernel, train)
-
-    def new(*shape: int) -> Any:
-        return torch.zeros(shape, dtype=torch.float16, requires_grad=True)
-
-    calls: dict[str, Any] = {}
-    x = new(4, 2, 32)
-    for kernel in ("rowwise", "cluster", "grid"):
-        for name, layers in (("1 layer", 1), ("4 layers", 4)):
-            gru = fastgru.GRU(32, 32, layers, dtype=x.dtype)
-            forward = functools.partial(lambda gru: gru(x)[0], gru)
-            modes(f"`{kernel}`, {name}", kernel, forward, [x, *gru.parameters()])
-    target, weight, bias = torch.zeros(4, 2, dtype=torch.int64), new(8, 32), new(8)
-    modes("`masked_cross_entropy`", "stepped", lambda: fastgru.masked_cross_entropy(x, target), [x])
-    linear = functools.partial(fastgru.linear_cross_entropy, x, weight, target, bias)
-    modes("`linear_cross_entropy`", "stepped", linear, [x, weight, bias])
-
-    class Nothing(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x.detach())
-        backward = staticmethod(lambda ctx, grad: grad)
-
-    modes("for scale: an empty autograd function", "stepped", lambda: Nothing.apply(x), [x])
-    del calls["for scale: an empty autograd function, inference"]
-    return calls
+def _in_mode(mode: str, forward: Callable[[], Tensor], leaves: Sequence[Tensor]) -> Call:
+    if mode == "inference":
+        return forward
+    grad = torch.ones_like(forward())
+    return lambda: torch.autograd.grad(forward(), leaves, grad)
 
 
-def _forced(kernel: str) -> Any:
-    from fastgru.dispatch import gpu
+def _seconds(mode: str, *rounds_of_each: Sequence[Sequence[Call]]) -> list[float]:
+    """Each contender's median seconds a call. They take turns, so that all meet the same noise."""
 
-    return gpu.force_kernel(kernel)
+    def seconds_of(calls: Sequence[Call]) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        return (time.perf_counter() - start) / len(calls)
 
-
-def _serve(checkout: str) -> None:
-    """Print the calls' names, then the seconds of each one that standard input names."""
-    sys.path.insert(0, checkout)
-    runpy.run_path(str(MOCK_CARD))["install"]()
-    import torch
-
-    import fastgru
-
-    torch.set_num_threads(1)
-    fastgru.dispatch.keeps_logits = lambda *_: True  # as `auto` does on a card at these sizes
-    calls = _calls()
-    print(json.dumps(list(calls)), flush=True)
-    for name in map(str.strip, sys.stdin):
-        backend, kernel, call = calls[name]
-        with fastgru.backend(backend), _forced(kernel), torch.set_grad_enabled("train" in name):
-            print(min(timeit.repeat(call, number=CALLS, repeat=2)) / CALLS, flush=True)
+    with torch.set_grad_enabled(mode == "training"):
+        rounds = [list(map(seconds_of, turns)) for turns in zip(*rounds_of_each, strict=True)]
+    return [median(each) for each in zip(*rounds, strict=True)]
 
 
-def measure(earlier: Path) -> dict[str, dict[str, float]]:
-    """The two checkouts take turns, so that both meet the same noise."""
-
-    def ask(worker: Any, name: str) -> float:
-        print(name, file=worker.stdin, flush=True)
-        return float(worker.stdout.readline())
-
-    with contextlib.ExitStack() as stack:
-        directory = stack.enter_context(tempfile.TemporaryDirectory())
-        options = {"env": runpy.run_path(str(MOCK_CARD))["environment"](directory), "text": True}
-        options.update(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        workers: dict[str, Any] = {}
-        for side, checkout in (("before", earlier), ("now", ROOT)):
-            command = [sys.executable, "-m", "benchmarks.host_time", "--serve", str(checkout)]
-            workers[side] = stack.enter_context(subprocess.Popen(command, cwd=ROOT, **options))
-        names, _ = (json.loads(worker.stdout.readline()) for worker in workers.values())
-        seconds = {}
-        for name in names:
-            rounds = [[ask(worker, name) for worker in workers.values()] for _ in range(ROUNDS)]
-            seconds[name] = dict(zip(workers, map(median, zip(*rounds, strict=True)), strict=True))
-        return seconds
+class Nothing(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.detach())
+    backward = staticmethod(lambda ctx, grad: grad)
 
 
-def _commit(checkout: Path) -> str:
-    command = ["git", "-C", str(checkout), "rev-parse", "--short", "HEAD"]
-    return subprocess.check_output(command, text=True).strip()
+def fixed_shapes() -> dict[str, list[float]]:
+    """Seconds in each mode, at sizes so small that a real card keeps up with the host."""
+
+    def new(*shape: int) -> Tensor:
+        return torch.zeros(shape, dtype=torch.float16, device="cuda", requires_grad=True)
+
+    def measure(forward: Callable[[], Tensor], *leaves: Tensor) -> list[float]:
+        calls = {mode: _in_mode(mode, forward, leaves) for mode in MODES}
+        return [_seconds(mode, [[call] * CALLS] * ROUNDS)[0] for mode, call in calls.items()]
+
+    found, x = {}, new(4, 2, HIDDEN)
+    for kernel, layers in itertools.product(("rowwise", "cluster", "grid"), (1, 4)):
+        gru = fastgru.GRU(HIDDEN, HIDDEN, layers, dtype=x.dtype, device=x.device)
+        with running(kernel, "float16"):
+            name = f"`{kernel}`, {layers} layer{'s' * (layers > 1)}"
+            found[name] = measure(lambda gru=gru: gru(x)[0], x, *gru.parameters())
+    target, weight, bias = x.new_zeros(4, 2, dtype=torch.int64), new(8, HIDDEN), new(8)
+    found["`masked_cross_entropy`"] = measure(partial(fastgru.masked_cross_entropy, x, target), x)
+    linear = partial(fastgru.linear_cross_entropy, x, weight, target, bias)
+    found["`linear_cross_entropy`"] = measure(linear, x, weight, bias)
+    found["for scale: an empty autograd function"] = measure(partial(Nothing.apply, x), x)
+    return found
+
+
+def changing_lengths(device: torch.device, form: str, mode: str) -> list[float]:
+    """Seconds for a batch that is repeated, and for one whose lengths are new.
+
+    Both are timed on the same draws, since on a CPU the lengths also decide the arithmetic.
+    """
+    gru = fastgru.GRU(HIDDEN, HIDDEN, device=device)
+    weights, values = list(gru.parameters()), torch.randn(LONGEST * ROWS, HIDDEN, device=device)
+
+    def call_on(lengths: Tensor, positions: int, packing: list[Tensor]) -> Call:
+        if form == "packed":
+            given: Any = PackedSequence(values[:positions], *packing)
+            forward = lambda: gru(given)[0].data  # noqa: E731
+        else:
+            given = values.view(LONGEST, ROWS, HIDDEN)[: lengths.max()]
+            forward = lambda: gru(given, lengths=lengths)[0]  # noqa: E731
+        grad = torch.ones_like(given.data)
+        train = lambda: torch.autograd.grad(forward(), weights, grad)  # noqa: E731
+        return forward if mode == "inference" else train
+
+    def new_round() -> list[Call]:
+        drawn = draw_lengths(CALLS, LONGEST, ROWS)
+        return [
+            call_on(row, *packed) for row, packed in zip(drawn, pack(drawn, device), strict=True)
+        ]
+
+    rounds = [new_round() for _ in range(ROUNDS)]
+    new, repeated = _seconds(mode, rounds, rounds)  # the second turn has just seen its batches
+    return [repeated, new]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("earlier", type=Path, help="a checkout of the commit to compare with")
-    parser.add_argument("--serve", action="store_true", help=argparse.SUPPRESS)
-    args = parser.parse_args()
-    if args.serve:
-        return _serve(str(args.earlier))
-    seconds = measure(args.earlier.resolve())
+    if not torch.cuda.is_available():
+        raise SystemExit("PyTorch finds no GPU; tests/card/python gives it a simulated one")
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    fixed, changing = fixed_shapes(), {}
+    for place, form, mode in itertools.product(("GPU", "CPU"), ("packed", "padded"), MODES):
+        device = torch.device("cuda" if place == "GPU" else "cpu")
+        with fastgru.backend("cuda" if place == "GPU" else "cpu"):
+            changing[f"{place}, {form}, {mode}"] = changing_lengths(device, form, mode)
 
-    from benchmarks.pages import duration, fill, table
-    from fastgru.cli.info import describe_cpu
-
-    commits = {"before": _commit(args.earlier), "now": _commit(ROOT)}
-    record = {"commits": commits, "processor": describe_cpu(), "seconds": seconds}
+    commit = subprocess.check_output(["git", "describe", "--always"], cwd=ROOT, text=True).strip()
+    card = ("a simulated " if "SIMULATED_CARD" in os.environ else "") + torch.cuda.get_device_name()
+    machine = f"{describe_cpu()} and {card}; torch {torch.__version__}; fastgru at {commit}."
+    record = {"machine": machine, "inference, training": fixed, "repeated, new": changing}
     RESULTS.write_text(json.dumps(record, indent=1) + "\n")
+    calls = table(["call", *MODES], ([name, *map(duration, both)] for name, both in fixed.items()))
     rows = (
-        [name, *map(duration, pair.values()), f"{pair['now'] / pair['before']:.2f}"]
-        for name, pair in seconds.items()
+        [name, duration(repeated), duration(new), f"{new / repeated:.2f}"]
+        for name, (repeated, new) in changing.items()
     )
-    return fill(PAGE, {"host time": table(["call", *commits.values(), "ratio"], rows)})
+    lengths = table(["call", "repeated lengths", "new lengths", "ratio"], rows)
+    fill(PAGE, {"host time": f"{machine}\n\n{calls}\n\n{lengths}"})
 
 
 if __name__ == "__main__":

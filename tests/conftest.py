@@ -1,4 +1,5 @@
 import os
+import re
 import signal
 
 import pytest
@@ -11,7 +12,44 @@ else:
 
 import fastgru
 from fastgru.dispatch import cache, check
+from tests import card
 from tests.oracle import device_of
+
+# Their tests run on a GPU if there is one, whatever their parameters.
+GPU_FILES = (
+    "tests/backends/cuda/test_options.py",
+    "tests/backends/cuda/test_scan.py",
+    "tests/backends/cuda/test_shared.py",
+    "tests/backends/gpu/test_products.py",
+    "tests/backends/triton/test_recurrence.py",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the tests that want a GPU, for `-m gpu`."""
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        chosen = [parameters.get(name) for name in ("backend", "name", "device")]
+        skips = [mark.kwargs.get("reason", "") for mark in item.iter_markers("skipif")]
+        needs_one = any(re.fullmatch("needs a.* GPU", reason) for reason in skips)
+        if needs_one or item.nodeid.startswith(GPU_FILES) or "triton" in chosen or "cuda" in chosen:
+            item.add_marker("gpu")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """A rehearsal stops where a test fails on the zeros that it has read from a simulated card."""
+    if not card.REHEARSING:
+        return (yield)
+    try:
+        with card.listening("read") as reads:
+            return (yield)
+    except Exception as error:
+        no_rows = "shape of torch.Size([0," in str(error)  # a mask has chosen them
+        if reads and (isinstance(error, AssertionError) or no_rows):
+            pytest.xfail("it needs the card's numbers")
+        raise
 
 
 @pytest.fixture(autouse=True, scope="session")

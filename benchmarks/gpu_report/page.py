@@ -31,7 +31,7 @@ def _timed(results: Results, stage: str, precision: str) -> list[Record]:
 
 
 def _models(results: Results, stage: str, precision: str) -> dict[str, Record]:
-    timed = _timed(results, stage, precision)
+    timed = _timed(results, targets.model_stage(results, stage, precision), precision)
     return {record["case"]["name"]: record for record in timed if record["case"]["name"]}
 
 

@@ -14,6 +14,11 @@ import torch
 from fastgru.tuning.isolation import Record
 
 ROOT = Path(__file__).parents[2]
+# Where `-m gpu` finds tests that need no package beyond PyTorch, Triton and pytest.
+TEST_FILES = [
+    *(f"tests/backends/{name}" for name in ("cuda", "gpu", "triton")),
+    *("tests/gru", "tests/loss", "tests/translator/test_textbook.py"),
+]
 
 
 def time_recipe(device: torch.device, epochs: int) -> Iterator[Record]:
@@ -39,16 +44,19 @@ def train_translator(device: torch.device, options: Sequence[str]) -> Iterator[R
     yield {"passed": losses[1] < losses[0], "losses": losses, "tokens_a_second": speed}
 
 
-def run_tests(path: str, keywords: str) -> Iterator[Record]:
-    """The checkout's own tests, which find the GPU by themselves."""
+def run_tests(files: Sequence[str], share: int, shares: int) -> Iterator[Record]:
+    """One of `shares` equal shares of the checkout's tests that want a GPU."""
     if importlib.util.find_spec("pytest") is None:
         yield {"skipped": "pytest is not installed"}
         return
     import pytest
 
-    with contextlib.chdir(ROOT):
-        status = pytest.main([path, "-k", keywords, "-q", "--tb=short", "-p", "no:cacheprovider"])
-    if status == pytest.ExitCode.NO_TESTS_COLLECTED:
-        yield {"skipped": "no test here uses a GPU"}
-    else:
-        yield {"passed": status == pytest.ExitCode.OK, "status": int(status)}
+    class Share:
+        @pytest.hookimpl(trylast=True)
+        def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+            items[:] = items[share::shares]
+
+    with contextlib.chdir(ROOT), tempfile.TemporaryDirectory() as scratch:
+        options = ["-m", "gpu", "-q", "--tb=short", "-p", "no:cacheprovider", "--basetemp", scratch]
+        status = pytest.main([*files, *options], [Share()])
+    yield {"passed": status == pytest.ExitCode.OK, "status": int(status)}

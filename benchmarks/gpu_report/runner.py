@@ -5,18 +5,19 @@ import os
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from fastgru.tuning.isolation import Job, Outcome, Record, run_job
+from fastgru.tuning.isolation import Outcome, Record, run_job
 
 Results = dict[str, Record]  # by task
 
 
 class Task(NamedTuple):
     name: str  # unique; a kernel's starts with "stage/precision/kernel"
-    job: Job
+    job: partial
     environment: Mapping[str, str] = {}
     wrapper: Sequence[str] = ()
 
@@ -25,10 +26,15 @@ def outcome(result: Record) -> Outcome:
     return Outcome(result["records"], result["failure"], result["log"])
 
 
+def workers_for(cores: int, card_bytes: int) -> int:
+    """How many jobs may run at once. Each compiles on one core, and may fill 5 GiB of the card."""
+    return max(1, min(cores - 1, card_bytes // (5 << 30)))
+
+
 class Runner:
     """On the CPU it rehearses, under Triton's interpreter."""
 
-    def __init__(self, device: torch.device, results: Results, save: Callable[[], None]) -> None:
+    def __init__(self, device: torch.device, results: Results, save: Callable[[], object]) -> None:
         self.device, self.results, self.save = device, results, save
         self.deadline = math.inf  # on the monotonic clock
 
@@ -36,15 +42,16 @@ class Runner:
         """End `spare` seconds before the deadline. Tasks that time nothing may run `together`."""
         workers, queue = 1, list(tasks)
         if together and self.device.type == "cuda":
-            gibibytes = torch.cuda.get_device_properties(self.device).total_memory >> 30
-            workers = max(1, min(len(os.sched_getaffinity(0)) // 2, gibibytes // 6, 12))
+            memory = torch.cuda.get_device_properties(self.device).total_memory
+            workers = workers_for(len(os.sched_getaffinity(0)), memory)
+        shared = {"TRITON_INTERPRET": str(int(self.device.type != "cuda"))}
+        shared |= {"OMP_NUM_THREADS": "1"} if together else {}
 
         def run_one(task: Task, waiting: int) -> Record:
             start = time.monotonic()
             # A task may take twice its share of the time that is left, so a hang starves no other.
             limit = (self.deadline - spare - start) * min(1, 2 * workers / waiting)
-            interpreted = {"TRITON_INTERPRET": str(int(self.device.type != "cuda"))}
-            found = run_job(task.job, limit, {**interpreted, **task.environment}, task.wrapper)
+            found = run_job(task.job, limit, {**shared, **task.environment}, task.wrapper)
             found = found._replace(log="") if found.verdict == "passed" else found
             return found._asdict() | {"seconds": time.monotonic() - start}
 

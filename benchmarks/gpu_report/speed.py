@@ -1,29 +1,33 @@
 """Jobs that time the GRU as users call it, with the host's time and under CUDA graphs."""
 
 import contextlib
+import itertools
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import fastgru
 from benchmarks.gpu_report.checks import captured
+from benchmarks.lengths import draw_lengths, pack
 from fastgru.backends import cpu
-from fastgru.dispatch import check, gpu, table
-from fastgru.tuning.checks import examine
-from fastgru.tuning.isolation import Outcome, Record, attempt
-from fastgru.tuning.measuring import served, time_case
+from fastgru.dispatch import gpu, table
+from fastgru.tuning.isolation import Record, attempt
+from fastgru.tuning.measuring import served
 from fastgru.tuning.timing import race
 from fastgru.tuning.workloads import DTYPES, Case, Workload, running
 
 Timed = Callable[[], Any]
 Measure = Callable[[Case, str, torch.device, float], Record]
+Tables = Literal["none", "shipped", "report"]  # what `auto` consults; the last has both
+
+_DRAWS = 1000  # more batches than a timing has calls, unless one takes under 50 us
 
 # By the case's name: the module's options, and the call's with their sizes for each position.
 STEP_OPTIONS: dict[str, tuple[dict[str, Any], dict[str, bool]]] = {
@@ -38,18 +42,52 @@ def time_cases(
     kernel: str,
     precision: str,
     device: torch.device,
+    tables: Tables,
+    folder: Path,
     cases: Sequence[Case],
     seconds: float,
-    tables: Path | None,
 ) -> Iterator[Record]:
-    """`measure` of each case, on one kernel or `auto`, with the report's table or with none."""
-    with _choosing_by(tables), running(kernel, precision):
+    """`measure` of each case, on one kernel or on `auto`. The report's table is in `folder`."""
+    with _choosing_by(tables, folder), running(kernel, precision):
         for case in cases if kernel == "auto" else served(kernel, precision, device, cases):
             yield attempt({"case": case._asdict()}, measure, case, precision, device, seconds)
 
 
+def as_called(case: Case, precision: str, device: torch.device, seconds: float) -> Record:
+    """Seconds a call of each side in each mode. Packed input has new lengths at each call."""
+    both = _pair(case, precision, device)
+    batches = _packed_batches(both["stock"]) if case.form == "packed" else []
+
+    def contender(workload: Workload, call: Timed) -> Timed:
+        drawn = itertools.cycle(batches)
+
+        def on_new_lengths() -> Any:
+            workload.x, workload.packing, workload.incoming[0] = next(drawn)
+            return call()
+
+        return on_new_lengths if batches else call
+
+    return {
+        mode: race({n: contender(w, getattr(w, call)) for n, w in both.items()}, device, seconds)
+        for mode, call in (("inference", "infer"), ("training", "train"))
+    }
+
+
+def _packed_batches(workload: Workload) -> list[tuple[Tensor, list[Tensor], Tensor]]:
+    """Inputs, packings and incoming gradients, made ahead so that the clock does not see it."""
+    steps, batch = workload.case[:2]
+    x, incoming = (
+        torch.randn(steps * batch, each.shape[1], dtype=each.dtype, device=each.device)
+        for each in (workload.x, workload.incoming[0])
+    )
+    return [
+        (x[:positions].requires_grad_(), packing, incoming[:positions])
+        for positions, packing in pack(draw_lengths(_DRAWS, steps, batch), x.device)
+    ]
+
+
 def eager(case: Case, precision: str, device: torch.device, seconds: float) -> Record:
-    record, both = time_case(case, precision, device, seconds), _pair(case, precision, device)
+    record, both = as_called(case, precision, device, seconds), _pair(case, precision, device)
     record["training_route"] = both["ours"].explain()
     if device.type == "cuda":
         record["peak_bytes"] = {name: peak_bytes(each.train, device) for name, each in both.items()}
@@ -121,7 +159,7 @@ def time_threads(cases: Sequence[Case], counts: Sequence[int], seconds: float) -
         torch.set_num_threads(threads)
         for case in cases:
             label = {"threads": threads, "case": case._asdict()}
-            yield attempt(label, time_case, case, "float32", torch.device("cpu"), seconds)
+            yield attempt(label, as_called, case, "float32", torch.device("cpu"), seconds)
     torch.set_num_threads(usual)
 
 
@@ -133,17 +171,11 @@ def peak_bytes(function: Timed, device: torch.device) -> int:
 
 
 @contextlib.contextmanager
-def _choosing_by(tables: Path | None) -> Iterator[None]:
-    """A job is a process of its own already, so it makes the first-use checks without a child."""
-
-    def check_here(job: partial, limit: float) -> Outcome:
-        return Outcome([{}, attempt({}, examine, *job.args[:2])], None, "")
-
-    folder = tables or Path(os.devnull)
+def _choosing_by(tables: Tables, folder: Path) -> Iterator[None]:
+    nowhere = Path(os.devnull)
     with (
-        mock.patch.dict(os.environ, FASTGRU_TABLES=str(folder)),
-        mock.patch.object(table, "SHIPPED", table.SHIPPED if tables else folder),
-        mock.patch.object(check, "run_job", check_here),
+        mock.patch.dict(os.environ, FASTGRU_TABLES=str(folder if tables == "report" else nowhere)),
+        mock.patch.object(table, "SHIPPED", nowhere if tables == "none" else table.SHIPPED),
     ):
         gpu.reload_tables()
         yield

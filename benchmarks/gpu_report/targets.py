@@ -15,7 +15,8 @@ _MEAN = statistics.geometric_mean
 
 def assess(results: Results) -> list[Record]:
     """One row a target. `met` is None unless all that the target covers was measured."""
-    rows = [row for precision in TIMED_PRECISIONS for row in _published(results, precision)]
+    rows = list(_models(results))
+    rows += [row for precision in TIMED_PRECISIONS for row in _published(results, precision)]
     rows += [*_large(results), *_drawn(results), *_losses(results), *_others(results)]
     for title, stages in (
         ("accuracy, identical bits, no waiting, graphs", ("primitives", "check", "shapes", "loss")),
@@ -51,14 +52,25 @@ def gains(timed: Iterable[Record], *modes: str) -> list[float]:
     return [gain(record[mode]) for record in timed for mode in modes or MODES]
 
 
+def model_stage(results: Results, stage: str, precision: str) -> str:
+    """Where the model shapes' times are: the first part's, or else among the published shapes."""
+    first = {"auto": "models", "graphs": "models-graphs"}[stage]
+    return first if f"{first}/{precision}/auto" in results else stage
+
+
+def _models(results: Results) -> Iterator[Record]:
+    name = f"{model_stage(results, 'auto', 'tf32')}/tf32/auto"
+    models = [record for record in records(results, name, "training") if record["case"]["name"]]
+    whole = _is_whole(results, name)
+    for mode, least in zip(MODES, (5, 4), strict=True):
+        title = f"tf32 {mode} over cuDNN, mean of the model shapes"
+        yield _row(title, _MEAN, gains(models, mode), least, whole)
+
+
 def _published(results: Results, precision: str) -> Iterator[Record]:
     name = f"auto/{precision}/auto"
     timed, whole = records(results, name, "training"), _is_whole(results, name)
-    models = [record for record in timed if record["case"]["name"]]
-    for mode, least in zip(MODES, (5, 4), strict=True):
-        if precision == "tf32":
-            title = f"tf32 {mode} over cuDNN, mean of the model shapes"
-            yield _row(title, _MEAN, gains(models, mode), least, whole)
+    for mode in MODES:
         yield _row(f"{precision} {mode} over cuDNN, mean", _MEAN, gains(timed, mode), 2, whole)
     yield _row(f"{precision}, mean of both modes", _MEAN, gains(timed), 3, whole)
     yield _row(f"{precision}, worst shape", min, gains(timed), 0.95, whole)
@@ -90,9 +102,10 @@ def _large(results: Results) -> Iterator[Record]:
 def _drawn(results: Results) -> Iterator[Record]:
     for way, suffix in (("with the host", ""), ("under graphs", "-graphs")):
         tuned, untuned = (f"{stage}{suffix}/tf32/auto" for stage in ("drawn", "untuned"))
-        title, whole = f"{way}, drawn shapes with no table", _is_whole(results, tuned, untuned)
+        title, whole = f"{way}, drawn shapes with no table", _is_whole(results, untuned)
         ratios = _ratios(results, untuned, tuned)
-        yield _row(f"{title}, mean share of the tuned speed", _MEAN, ratios, 0.9, whole)
+        both = _is_whole(results, tuned, untuned)
+        yield _row(f"{title}, mean share of the tuned speed", _MEAN, ratios, 0.9, both)
         timed = records(results, untuned, "training")
         timed += records(results, f"{untuned}/packed", "training")
         yield _row(f"{title}, worst over cuDNN", min, gains(timed), 0.95, whole)

@@ -14,13 +14,12 @@ import tempfile
 from typing import NamedTuple
 
 SIMULATED = "SIMULATED_CARD" in os.environ
+REHEARSING = "SIMULATED_CARD_REHEARSES" in os.environ
 H100, SECOND_H100, RTX_4090, T4 = (f"cuda:{index}" for index in range(4))
 
 
 class Launch(NamedTuple):
-    library: (
-        str  # "driver" for fastgru's and Inductor's kernels; "aten", "cublas", "cudnn", "graph"
-    )
+    library: str  # see `listening`
     name: str
     process: int
     card: int
@@ -45,17 +44,29 @@ class Launch(NamedTuple):
 
 @contextlib.contextmanager
 def listening(*libraries):
-    """Give a list, which holds the block's launches once it has ended. By default the driver's."""
+    """Give a list, which holds the block's launches once it has ended.
+
+    The default library is "driver", for fastgru's and Inductor's kernels. The others are "aten",
+    "cublas", "cudnn", "graph" for a replay, "load" for a binary, and "read" for a copy to the host.
+    """
     launches = []
     with tempfile.NamedTemporaryFile("r") as log, _setting("SIMULATED_CARD_LOG", log.name):
-        yield launches
-        every = (Launch(*json.loads(line)) for line in log)
-        launches += [each for each in every if each.library in (libraries or ["driver"])]
+        try:
+            yield launches
+        finally:
+            lines = log.readlines()
+            every = (Launch(*json.loads(line)) for line in lines)
+            launches += [each for each in every if each.library in (libraries or ["driver"])]
 
 
 def only(device):
     """Processes that start in this block see that card alone, as `cuda:0`."""
     return _setting("CUDA_VISIBLE_DEVICES", device.removeprefix("cuda:"))
+
+
+def rehearsing():
+    """In processes that start in this block, kernels compile at once and `torch.equal` holds."""
+    return _setting("SIMULATED_CARD_REHEARSES", "1")
 
 
 def failing(function):

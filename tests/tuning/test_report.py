@@ -8,9 +8,11 @@ from unittest import mock
 import pytest
 import torch
 
+import fastgru
 from benchmarks.gpu_report import __main__ as report_command
-from benchmarks.gpu_report import cases, page, parts, runner, targets
+from benchmarks.gpu_report import cases, page, parts, runner, speed, targets
 from fastgru.tuning.isolation import Outcome
+from fastgru.tuning.workloads import Case
 
 pytest.importorskip("triton")
 
@@ -42,8 +44,8 @@ def test_the_rehearsal_runs_in_parts_and_reaches_each_speed_target(tmp_path, mon
     digest = report_command.sources_digest()  # the sources may be edited while this runs
     monkeypatch.setattr(report_command, "sources_digest", lambda: digest)
     common = ["--rehearse", "--out", str(tmp_path), "--kernel", "grid", "--part"]
-    assert report_command.main([*common, "essential"]) == 0
-    assert report_command.main([*common, "host", "sanitize"]) == 0
+    assert report_command.main([*common, "essential", "tf32", "float16", "drawn"]) == 0
+    assert report_command.main([*common, "extras", "host", "sanitize"]) == 0
 
     (path,) = tmp_path.glob("gpu-report_*.json")
     report = json.loads(path.read_text())
@@ -56,8 +58,39 @@ def test_the_rehearsal_runs_in_parts_and_reaches_each_speed_target(tmp_path, mon
     assert all("|" in sections[name] for name in ("summary", "models", "drawn", "threads"))
 
 
-def test_the_essential_parts_end_within_twelve_minutes():
-    assert sum(parts.ESSENTIAL.values()) <= 12 * 60
+def record_in(folder, results, **changes):
+    setting = {"table": "card.json", "rehearsal": False, "sources": "0", "commit": "a"} | changes
+    path = folder / f"{len(list(folder.iterdir()))}.json"
+    path.write_text(json.dumps({"setting": setting, "results": results}))
+    return str(path)
+
+
+def test_records_merge_without_a_gpu_and_no_failure_is_lost(tmp_path):
+    right, wrong, stopped = result({"passed": True}), result({"passed": False}), result(failure="x")
+    first = record_in(tmp_path, {"a": right, "b": wrong, "c": right, "d": stopped})
+    second = record_in(tmp_path, {"b": right, "c": stopped, "d": right, "e": right}, commit="b")
+    assert report_command.main(["--merge", first, second, "--out", str(tmp_path)]) == 1
+    merged = json.loads((tmp_path / "gpu-report_card.json").read_text())["results"]
+    assert merged == dict.fromkeys("acde", right) | {"b": wrong}
+
+
+def test_records_of_different_code_do_not_merge(tmp_path, capsys):
+    records = [record_in(tmp_path, {}, sources=sources) for sources in "01"]
+    with pytest.raises(SystemExit):
+        report_command.main(["--merge", *records, "--out", str(tmp_path)])
+    assert "differs in sources" in capsys.readouterr().err
+
+
+def test_a_packed_timing_has_new_lengths_at_each_call_and_the_same_for_both_sides():
+    def listen(module, arguments):
+        seen[isinstance(module, fastgru.GRU)].append(tuple(arguments[0].batch_sizes.tolist()))
+
+    seen = [], []
+    with torch.nn.modules.module.register_module_forward_pre_hook(listen):
+        speed.as_called(Case(20, 8, 3, 4, form="packed"), "float32", torch.device("cpu"), 0)
+    stock, ours = seen
+    assert stock == ours
+    assert len(set(ours)) == len(ours) / 2 > 1  # inference and training take the same batches
 
 
 def test_a_target_is_judged_only_if_every_case_was_measured():

@@ -6,7 +6,6 @@
 #include <cstring>
 #include <fstream>
 #include <sstream>
-#include <string_view>
 
 #include "machine.h"
 
@@ -191,8 +190,10 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
   const Elf64_Shdr* shared = section(cubin, std::string(".nv.shared.") + name);
   const size_t reserved = cards()[module->card].arch >= 90 ? 1024 : 0;
   const size_t fixed = shared && shared->sh_size > reserved ? shared->sh_size - reserved : 0;
-  return answer(function, new CUfunc_st{module->card, name, std::hash<std::string>{}(module->cubin),
-                                        parameter_bytes(cubin, *info), fixed, (48 << 10) - fixed});
+  const size_t binary = std::hash<std::string>{}(module->cubin);
+  tell_listener({.library = "load", .name = name, .binary = binary});
+  return answer(function, new CUfunc_st{module->card, name, binary, parameter_bytes(cubin, *info),
+                                        fixed, (48 << 10) - fixed});
 }
 
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction function) {

@@ -45,16 +45,6 @@ std::string json(const std::vector<T>& numbers) {
   return "[" + text + "]";
 }
 
-void append_to_log(const char* path, const Launch& launch) {
-  const Stream* stream = created_stream(launch.stream);
-  std::ostringstream line;
-  line << std::boolalpha << "[\"" << launch.library << "\",\"" << launch.name << "\"," << getpid()
-       << ',' << current_context() << ',' << uint64_t(stream) << ',' << (stream && stream->capture)
-       << ',' << json(launch.grid) << ',' << json(launch.block) << ',' << launch.shared_bytes << ','
-       << launch.cooperative << ',' << launch.binary << ',' << json(launch.arguments) << "]\n";
-  std::ofstream(path, std::ios::app) << line.str();
-}
-
 }  // namespace
 
 thread_local std::vector<int> contexts;
@@ -179,6 +169,18 @@ int check_stream(void* handle, const std::string& who) {
   return CUDA_SUCCESS;
 }
 
+void tell_listener(const Launch& launch) {
+  const char* path = std::getenv("SIMULATED_CARD_LOG");
+  if (!path) return;
+  const Stream* stream = created_stream(launch.stream);
+  std::ostringstream line;
+  line << std::boolalpha << "[\"" << launch.library << "\",\"" << launch.name << "\"," << getpid()
+       << ',' << current_context() << ',' << uint64_t(stream) << ',' << (stream && stream->capture)
+       << ',' << json(launch.grid) << ',' << json(launch.block) << ',' << launch.shared_bytes << ','
+       << launch.cooperative << ',' << launch.binary << ',' << json(launch.arguments) << "]\n";
+  std::ofstream(path, std::ios::app) << line.str();
+}
+
 int enqueue(const Launch& launch) {
   if (const int status = check_stream(launch.stream, launch.name)) return status;
   for (const uint64_t word : launch.arguments) {
@@ -187,7 +189,7 @@ int enqueue(const Launch& launch) {
     }
   }
   if (is_named("SIMULATED_CARD_STALLS", launch.name)) stalled = true;
-  if (const char* path = std::getenv("SIMULATED_CARD_LOG")) append_to_log(path, launch);
+  tell_listener(launch);
   return CUDA_SUCCESS;
 }
 

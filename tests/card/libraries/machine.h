@@ -64,6 +64,7 @@ int refuse(int status, const std::string& who, const char* why);
 int check_not_capturing(const char* who);
 int check_stream(void* stream, const std::string& who);
 int enqueue(const Launch& launch);
+void tell_listener(const Launch& launch);
 int wait_for_card(const char* who);
 
 // Whether a test has planted a failure of this function.

@@ -143,7 +143,10 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* out, const void* add
 }
 
 cudaError_t cudaMemcpyAsync(void* to, const void*, size_t bytes, cudaMemcpyKind, cudaStream_t) {
-  if (card_holding(uint64_t(to)) == kNone) std::memset(to, 0, bytes);
+  if (card_holding(uint64_t(to)) == kNone) {
+    std::memset(to, 0, bytes);
+    tell_listener({"read", __func__});
+  }
   return cudaSuccess;
 }
 
@@ -225,7 +228,8 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t, cudaStream_t stream) {
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* out, const void*) {
   *out = {.maxThreadsPerBlock = 1024, .numRegs = 32};
-  out->ptxVersion = out->binaryVersion = cards()[runtime_card()].arch;
+  const int arch = cards()[runtime_card()].arch;
+  out->ptxVersion = out->binaryVersion = arch == 89 ? 86 : arch;  // the wheel has no code for sm_89
   return cudaSuccess;
 }
 
