@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import fastgru
+from tests.card import SIMULATED
 from tests.oracle import assert_close, double, gradients, pair, stock_loss, written_out
 from tests.test_properties import drawing
 
@@ -138,6 +139,8 @@ def test_gru(backend, device):
         tensors = {"x": torch.randn(steps, 2, 3), "h0": torch.randn(layers, 2, 5)}
         tensors |= {name: t for name, t in optional.items() if data.draw(st.booleans())}
         tensors = {name: tensor.to(device) for name, tensor in tensors.items()}
+        if SIMULATED and "lengths" in tensors:  # the oracle would read zeros from the card
+            tensors["lengths"] = optional["lengths"]
         check_edit(data, fastgru.GRU(3, 5, layers, device=device), tensors, ours, stock)
 
     check()

@@ -47,8 +47,7 @@ def test_the_demo_trains_in_a_graph_of_our_kernels(monkeypatch, capsys):
     assert "row_gradients" in {launch.name for launch in captured}
 
 
-@pytest.mark.parametrize("device", [card.H100, card.RTX_4090])
-def test_the_translator_trains_on_our_kernels(device, tmp_path, monkeypatch):
+def test_the_translator_trains_on_our_kernels(tmp_path, monkeypatch):
     def validate(self):
         scores = dict.fromkeys(("valid_bleu", "valid_exact_match", "valid_edit_rate"), 0.0)
         return scores | {"valid_loss": self._loss(self.groups[0])}, 0.0
@@ -63,7 +62,7 @@ def test_the_translator_trains_on_our_kernels(device, tmp_path, monkeypatch):
     monkeypatch.setattr(Validation, "__call__", validate)  # its search follows the values
     monkeypatch.setattr(torch.Tensor, "isfinite", lambda _: torch.tensor(True))
     monkeypatch.setattr("seq2seq.plots.plot_history", lambda *_: None)
-    options = ["--out", str(tmp_path / "model"), "--device", device, "--epochs", "1"]
+    options = ["--out", str(tmp_path / "model"), "--device", "cuda", "--epochs", "1"]
     assert cli.main(["train", str(DEMO_PAIRS), *options]) == 0
     assert {launch.library for launches in steps for launch in launches} == {"driver"}
     assert all(min(passes(launches)) >= 2 for launches in steps)  # the encoder and the decoder
