@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
@@ -29,7 +29,7 @@ cudnn_enabled = torch._C._get_cudnn_enabled
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # in this backward pass
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 # The public names for these two each take as long as a launch.
-current_card: Any = getattr(torch._C, "_cuda_getDevice", None)
+current_card: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 EXTENSION_FILE = torch._C.__file__
 
@@ -41,7 +41,20 @@ PLAIN = (Tensor, torch.nn.Parameter)
 Operator = torch._ops.OpOverload
 _Key = torch._C.DispatchKey
 _Result = TypeVar("_Result")
+_Held = TypeVar("_Held")
 _Function = TypeVar("_Function", bound=Callable[..., object])
+
+
+class Context(Protocol[_Held]):
+    """Autograd's `ctx`, with what a function keeps on it besides tensors."""
+
+    held: _Held
+    needs_input_grad: tuple[bool, ...]
+    next_functions: tuple[tuple[torch.autograd.graph.Node | None, int], ...]
+    saved_tensors: tuple[Tensor, ...]
+    save_for_backward: Callable[..., None]
+    set_materialize_grads: Callable[[bool], None]
+    mark_non_differentiable: Callable[..., None]
 
 
 def constant_when_compiled(function: _Function) -> _Function:
@@ -86,7 +99,7 @@ def flat_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
     class OneLevel(torch.autograd.function._SingleLevelFunction):
         @staticmethod
-        def forward(ctx: Any, *inputs: object) -> Any:
+        def forward(ctx: object, *inputs: object) -> object:
             if transforms_active():
                 grad = retrieve_current_functorch_interpreter()
                 level = grad.level()
@@ -103,7 +116,7 @@ def flat_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
     on_one_level = OneLevel.apply  # type: ignore[attr-defined]
 
-    def apply(*inputs: object) -> Any:
+    def apply(*inputs: object) -> tuple[object, ...]:
         if (top := _functorch.peek_interpreter_stack()) is None:
             return on_one_level(*_on_tensors(_functorch.unwrap_if_dead, inputs))
         if top.key() != _functorch.TransformType.Grad:
@@ -139,13 +152,11 @@ def guard(tensors: Sequence[Tensor], any_size: Collection[int] = ()) -> Callable
     unique = [tensors[index] for index in first.values()]
     if len(unique) == len(tensors):
         sizes, strides = (
-            cast(
-                Any,
-                [[None] * t.dim() if i in any_size else [*of(t)] for i, t in enumerate(tensors)],
-            )
+            [[None] * t.dim() if i in any_size else [*of(t)] for i, t in enumerate(tensors)]
             for of in (Tensor.size, Tensor.stride)
         )
-        return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+        dims: Any = {"dynamic_dims_sizes": sizes, "dynamic_dims_strides": strides}
+        return TensorGuards(*tensors, **dims).check
     # PyTorch's guard refuses a tensor that comes twice, as tied weights do.
     places = [first[id(tensor)] for tensor in tensors]
     fixed = {id(tensor) for index, tensor in enumerate(tensors) if index not in any_size}
@@ -204,7 +215,7 @@ def takes_gradient(tensor: Tensor | None) -> bool:
     return tensor.requires_grad
 
 
-def saved_under_transforms(ctx: Any) -> list[Any]:
+def saved_under_transforms(ctx: Context[_Held]) -> list[Tensor]:
     """`ctx.saved_tensors`, without the wrappers of transforms that have ended since."""
     return [t if t is None else _functorch.unwrap_if_dead(t) for t in ctx.saved_tensors]
 
@@ -232,7 +243,7 @@ def _intercepted() -> bool:
     )
 
 
-def obstacle(tensors: Iterable[Any]) -> str | None:
+def obstacle(tensors: Iterable[Tensor | None]) -> str | None:
     """Why no kernel may run on `tensors` here. `TRANSFORMED` comes last: it has a way round."""
     compiling = is_compiling()
     transformed = transforms_active()
@@ -290,7 +301,7 @@ def is_first_order() -> bool:
     return others in ([], [_functorch.TransformType.Grad])
 
 
-def is_awaited(node: Any) -> bool:
+def is_awaited(node: torch.autograd.graph.Node | None) -> bool:
     """Whether this backward pass has a use for a gradient that is sent to an autograd node."""
     try:
         return node is not None and torch._C._will_engine_execute_node(node)
@@ -349,7 +360,7 @@ def take_weights(
     for key in computing:
         hooks.pop(key)(module, None)
     weights, _ = describe(module)
-    parametrized: Any = module._modules.get("parametrizations") or {}
+    parametrized = module._modules.get("parametrizations") or {}
     module._buffers.update({name: getattr(module, name) for name in parametrized})
     module._modules.pop("parametrizations", None)
     for own in (module._parameters, module._buffers, vars(module)):
@@ -372,7 +383,7 @@ def cell_weights(cell: Any) -> list[Any]:
         return [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
 
 
-def override(functions: Mapping[Any, Callable[..., Any]]) -> Callable[[], None]:
+def override(functions: Mapping[Operator, Callable[..., object]]) -> Callable[[], None]:
     """Offer each composite operator's calls to a function first, which declines with None.
 
     Returns the way to undo it.
@@ -398,19 +409,26 @@ def override(functions: Mapping[Any, Callable[..., Any]]) -> Callable[[], None]:
     return undo
 
 
-def _or_decompose(operator: Any, function: Callable[..., Any], *arguments: Any) -> Any:
+def _or_decompose(
+    operator: Operator, function: Callable[..., object], *arguments: object
+) -> object:
     if torch._C._dispatch_tls_is_dispatch_key_included(_Key.PythonDispatcher):
         return operator.decompose(*arguments)
     results = function(*arguments)
     return own_code(operator, *arguments) if results is None else results
 
 
-def own_code(operator: Operator, *arguments: object) -> Any:
+def own_code(operator: Operator, *arguments: object) -> tuple[Tensor, ...]:
     """Run a composite operator as if it had no override."""
     return operator._op_dk(_Key.CompositeImplicitAutograd, *arguments)
 
 
-def _or_redispatch(operator: Any, function: Callable[..., Any], keys: Any, *arguments: Any) -> Any:
+def _or_redispatch(
+    operator: Operator,
+    function: Callable[..., object],
+    keys: torch._C.DispatchKeySet,
+    *arguments: object,
+) -> object:
     if (results := function(*arguments)) is not None:
         return results
     below = keys & torch._C._dispatch_keyset_full_after(_Key.BackendSelect)

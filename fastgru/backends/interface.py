@@ -197,6 +197,9 @@ class Gradients(NamedTuple):
     hold: Tensor | None = None
 
 
+Results = tuple[Tensor, Tensor | None]  # the output, and h_n unless it is a cell's
+
+
 class Stack(Protocol):
     """All layers and directions of a GRU, prepared for one `Call`. Threads may share it.
 
@@ -216,7 +219,7 @@ class Stack(Protocol):
         layout: Layout,
         multipliers: Multipliers,
         saved: Tensor | None,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> Results:
         """Return the output, zero where dead, and h_n, or None for a cell. Neither is a view."""
 
     def backward(

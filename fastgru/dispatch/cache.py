@@ -13,7 +13,7 @@ MOST_KEYS = 4096
 MOST_PLANS_A_KEY = 16  # modules of several sizes may take the same input
 
 forced_kernel: ContextVar[str | None] = ContextVar("fastgru_kernel", default=None)
-_plans: dict[Hashable, tuple[tuple[Callable[..., bool], Any], ...]] = {}
+_plans: dict[Hashable, tuple[tuple[Callable[..., bool], object], ...]] = {}
 choices: dict[Hashable, Choice] = {}  # compiled and transformed calls ask each time that they run
 
 

@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fastgru import _torch
 from fastgru.backends.interface import Call
 
+Input = Tensor | PackedSequence
 ACTIVATIONS = ("tanh", "relu")
 
 
@@ -46,9 +47,9 @@ _STOCK_CELLS = (Options(bias=False, cell=True), Options(bias=True, cell=True))
 class PerStep(NamedTuple):
     """The tensors that a caller may give for each step, shaped like the input."""
 
-    reset: Any = None
-    decay: Any = None
-    hold: Any = None
+    reset: Tensor | None = None
+    decay: Tensor | None = None
+    hold: Tensor | None = None
 
 
 def needs_stock_class(tool: str) -> TypeError:
@@ -64,7 +65,9 @@ def cell_options(weights: int, reset_after: bool, activation: str) -> OptionValu
     return Options(weights > 2, reset_after=reset_after, activation=activation, cell=True)
 
 
-def per_step_of(input: Any, reset: Any, decay: Any, hold: Any) -> PerStep | None:
+def per_step_of(
+    input: Input, reset: Input | None, decay: Input | None, hold: Input | None
+) -> PerStep | None:
     if reset is None and decay is None and hold is None:
         return None
     return PerStep(
@@ -74,7 +77,7 @@ def per_step_of(input: Any, reset: Any, decay: Any, hold: Any) -> PerStep | None
     )
 
 
-def _data_of(given: Any, name: str, input: Any) -> Any:
+def _data_of(given: Input | None, name: str, input: Input) -> Tensor | None:
     if not isinstance(given, PackedSequence):
         return given
     message = f"{name} must be packed by the lengths that the input is packed by"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastgru import _torch, dispatch
-from fastgru.backends.interface import Call, Form, Layout, Multipliers, Needs
+from fastgru.backends.interface import Call, Form, Layout, Multipliers, Needs, Results
 from fastgru.gru.arguments import check_alike, check_weights
 from fastgru.gru.op import Operands, Scan, Tensors
 
@@ -16,6 +16,7 @@ _ARGUMENTS = f"Tensor x, Tensor? h0, Tensor[] weights, {_OPERANDS}, SymInt[] cal
 # An operator takes no record, so it is given these fields of the call, its form and its needs.
 _SIZES = ("hidden", "layers", "directions")
 _FLAGS = ("ragged", "training", "bias", "cell", "frozen", "bfloat16_products")
+_Context = _torch.Context[tuple[Scan, tuple[object, ...]]]
 
 
 def arguments_of(call: Call, operands: Operands) -> tuple[object, ...]:
@@ -38,7 +39,7 @@ def _parse(arguments: Sequence[Any]) -> tuple[Scan, Tensors]:
     return Scan(call, backend), (x, h0, *weights, *extras)
 
 
-def stack(call: Call, *operands: Any) -> tuple[Tensor, Tensor | None]:
+def stack(call: Call, *operands: *Operands) -> Results:
     output, h_n, _ = torch.ops.fastgru.scan(*arguments_of(call, operands))
     return output, None if call.cell else h_n
 
@@ -46,14 +47,14 @@ def stack(call: Call, *operands: Any) -> tuple[Tensor, Tensor | None]:
 @torch.library.custom_op(
     "fastgru::scan", mutates_args=(), schema=f"({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)"
 )
-def _scan(*arguments: Any) -> tuple[Tensor, ...]:
-    scan, tensors = _parse(arguments)
+def _scan(x: Tensor, *arguments: object) -> tuple[Tensor, ...]:
+    scan, tensors = _parse((x, *arguments))
     results = scan.forward(tensors, zeroed=True)  # an operator's results must repeat
-    return tuple(arguments[0].new_empty(0) if result is None else result for result in results)
+    return tuple(x.new_empty(0) if result is None else result for result in results)
 
 
 @_scan.register_fake
-def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _(*arguments: object) -> tuple[Tensor, Tensor, Tensor]:
     scan, tensors = _parse(arguments)
     call, (x, *_) = scan.unflatten(tensors)
     saved = x.new_empty(0) if call.needs is None else scan.empty_saved(call, x)
@@ -66,7 +67,7 @@ def _(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     schema=f"(Tensor saved, Tensor? grad_output, Tensor? grad_h_n, {_ARGUMENTS}) -> Tensor[]",
 )
 def _scan_backward(
-    saved: Tensor, grad_output: Tensor | None, grad_h_n: Tensor | None, *arguments: Any
+    saved: Tensor, grad_output: Tensor | None, grad_h_n: Tensor | None, *arguments: object
 ) -> list[Tensor]:
     scan, tensors = _parse(arguments)
     _check_unchanged(scan, tensors, saved)
@@ -87,22 +88,25 @@ def _check_unchanged(scan: Scan, tensors: Tensors, saved: Tensor) -> None:
 
 
 @_scan_backward.register_fake
-def _(saved: Tensor, grad_output: object, grad_h_n: object, *arguments: Any) -> list[Tensor]:
-    scan, tensors = _parse(arguments)
-    return [arguments[0].new_empty(shape) for shape in scan.gradient_shapes(tensors)]
+def _(
+    saved: Tensor, grad_output: object, grad_h_n: object, x: Tensor, *rest: object
+) -> list[Tensor]:
+    scan, tensors = _parse((x, *rest))
+    return [x.new_empty(shape) for shape in scan.gradient_shapes(tensors)]
 
 
-def _save(ctx: Any, inputs: tuple[object, ...], output: tuple[Tensor, ...]) -> None:
-    (ctx.scan, tensors), ctx.described = _parse(inputs), inputs[-2:]
+def _save(ctx: _Context, inputs: tuple[object, ...], output: tuple[Tensor, ...]) -> None:
+    scan, tensors = _parse(inputs)
+    ctx.held = scan, inputs[-2:]
     ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(output[2], *tensors)
 
 
 def _differentiate(
-    ctx: Any, grad_output: Tensor, grad_h_n: Tensor, _: object
+    ctx: _Context, grad_output: Tensor, grad_h_n: Tensor, _: object
 ) -> tuple[object, ...]:
-    scan, (saved, *tensors) = ctx.scan, ctx.saved_tensors
+    (scan, described), (saved, *tensors) = ctx.held, ctx.saved_tensors
     grads, end = (grad_output, None if scan.call.cell else grad_h_n), 2 + scan.call.weight_count
 
     def nested(flat: Tensors) -> tuple[object, ...]:
@@ -111,7 +115,7 @@ def _differentiate(
     if torch.is_grad_enabled():
         found = scan.backward_by_reference(*grads, *tensors)
     else:
-        found = _scan_backward(saved, *grads, *nested(tensors), *ctx.described)
+        found = _scan_backward(saved, *grads, *nested(tensors), *described)
     return *nested(scan.spread(found)), None, None
 
 

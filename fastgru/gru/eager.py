@@ -8,7 +8,15 @@ import torch
 from torch import Tensor
 
 from fastgru import _snapshots, _torch
-from fastgru.backends.interface import NO_MULTIPLIERS, Call, Layout, Multipliers, Needs, Stack
+from fastgru.backends.interface import (
+    NO_MULTIPLIERS,
+    Call,
+    Layout,
+    Multipliers,
+    Needs,
+    Results,
+    Stack,
+)
 from fastgru.backends.torch import reference
 from fastgru.gru.op import Scan, Tensors, in_order
 
@@ -57,7 +65,7 @@ def stack(
     weights: Sequence[Tensor],
     layout: Layout,
     multipliers: Multipliers,
-) -> tuple[Tensor, Tensor | None]:
+) -> Results:
     # `nn.GRU` saves a copy of such input, which leaves the caller free to refill the original.
     x = x.clone(memory_format=torch.contiguous_format) if node.copies_x else x.contiguous()
     factors = () if multipliers is NO_MULTIPLIERS else multipliers
@@ -73,7 +81,7 @@ class _Stack(torch.autograd.Function):
     """Its tensors are x, h0, the weights and, if there are any, the multipliers."""
 
     @staticmethod
-    def forward(ctx: Any, described: Any, *tensors: Any) -> tuple[Tensor, Tensor | None]:
+    def forward(ctx: Any, described: Any, *tensors: Any) -> Results:
         node, layout, multipliers, watched = described
         checked = node.checked
         inputs, factors = tensors[: len(checked)], tensors[len(checked) :]

@@ -1,7 +1,7 @@
 """Describes a call once and chooses its code once; calls like it reuse the plan."""
 
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,24 +27,26 @@ class Plan(NamedTuple):
 
 
 def plan_of(
-    input: Any,
+    input: Tensor | PackedSequence,
     hx: Tensor | None,
     weights: Sequence[Tensor],
     options: OptionValues,
-    lengths: Any = None,
+    lengths: Lengths | None = None,
     per_step: PerStep | None = None,
 ) -> tuple[Plan, Tensor | None]:
     """The plan, and the lengths as a checked tensor."""
-    x, ragged, given = input, None, None
-    if lengths is not None or isinstance(input, PackedSequence):
-        x, ragged, lengths = _check_ragged(input, lengths, options)
+    if lengths is None and not isinstance(input, PackedSequence):
+        x, ragged, checked = input, None, None
+    else:
+        x, ragged, checked = _check_ragged(input, lengths, options)
+    given = None
     tensors = (x, *weights) if hx is None else (x, *weights, hx)
     if per_step is not None:
         given = tuple([tensor is not None for tensor in per_step])
         tensors += tuple([tensor for tensor in per_step if tensor is not None])
 
     if (modes := _torch.modes(x, options[CELL])) is None:
-        return _new_plan(x, hx, weights, Options(*options), ragged, per_step, tensors), lengths
+        return _new_plan(x, hx, weights, Options(*options), ragged, per_step, tensors), checked
     backend, kernel = request.name, cache.forced_kernel.get()
     sizes = _sizes_of(x, options, ragged)
     key = (options, sizes, len(tensors), hx is None, given, modes, backend, kernel)
@@ -58,12 +60,12 @@ def plan_of(
         arguments.check_per_step(
             per_step, x, plan.spec.call.hidden, plan.spec.options.bidirectional
         )
-    return plan, lengths
+    return plan, checked
 
 
 def _sizes_of(x: Tensor, options: OptionValues, ragged: Ragged | None) -> Hashable:
     """The input's shape with its length rounded, so that new lengths find an earlier plan."""
-    shape: Any = x.shape
+    shape = x.shape
     if options[CELL] or len(shape) < 2:
         return shape
     if ragged is not None:
@@ -84,10 +86,10 @@ def _check_ragged(
             raise ValueError("a PackedSequence has its own lengths; do not pass lengths as well")
         return input.data, check_packed(input), None
     steps, batch = arguments.dense_sizes(input, Options(*options))
-    given: Any = lengths
+    assert lengths is not None
     if input.dim() == 2:
-        given = given.reshape(-1) if isinstance(given, Tensor) else torch.tensor(given).view(-1)
-    checked, packable = check_lengths(given, batch, steps, input.device)
+        lengths = (lengths if isinstance(lengths, Tensor) else torch.tensor(lengths)).reshape(-1)
+    checked, packable = check_lengths(lengths, batch, steps, input.device)
     return input, Ragged(steps, batch, False, packable), checked
 
 

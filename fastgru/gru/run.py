@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fastgru.backends.interface import DENSE, NO_MULTIPLIERS, Kind, Layout
+from fastgru.backends.interface import DENSE, NO_MULTIPLIERS, Kind, Layout, Results
 from fastgru.backends.torch import frozen, onnx, reference, stock
 from fastgru.gru import compiled, eager, transforms
 from fastgru.gru.arguments import OptionValues, PerStep
-from fastgru.gru.layout import packed_layout, refuse_if_captured, send
+from fastgru.gru.layout import Lengths, packed_layout, refuse_if_captured, send
 from fastgru.gru.multipliers import multipliers_of
 from fastgru.gru.plan import Plan, plan_of
 from fastgru.gru.spec import Spec
 
 _STOCK = Kind.STOCK
-_WITHOUT_STACK: dict[Kind, Callable[..., tuple[Tensor, Tensor | None]]] = {
+_WITHOUT_STACK: dict[Kind, Callable[..., Results]] = {
     Kind.COMPILED: compiled.stack,
     Kind.TRANSFORMED: transforms.stack,
     Kind.ONNX: onnx.stack,
@@ -32,14 +32,14 @@ def run(
     hx: Tensor | None,
     weights: Sequence[Tensor],
     options: OptionValues,
-    lengths: Any,
+    lengths: Lengths | None,
     per_step: PerStep | None,
 ) -> tuple[Any, Any]:
     """The output and h_n, which is None for a cell."""
-    plan, lengths = plan_of(input, hx, weights, options, lengths, per_step)
+    plan, checked = plan_of(input, hx, weights, options, lengths, per_step)
     if stack := plan.fast_path:  # a streaming step is so short that the rest would show
         return stack.forward(input, hx, weights, DENSE, NO_MULTIPLIERS, None)
-    return run_plan(plan, input, hx, weights, lengths, per_step)
+    return run_plan(plan, input, hx, weights, checked, per_step)
 
 
 def run_plan(
@@ -66,7 +66,7 @@ def run_plan(
         output, h_n = _cast(spec.autocast.results, output, h_n)
 
     if sizes is not None:
-        h_n = h_n if inverse is None else h_n.index_select(1, inverse)
+        h_n = h_n if inverse is None or h_n is None else h_n.index_select(1, inverse)
         return PackedSequence._make((output, sizes, order, inverse)), h_n
     if spec.unbatched:
         return output.squeeze(-2), None if h_n is None else h_n.squeeze(-2)
@@ -81,7 +81,7 @@ def _on_stack(
     sizes: Tensor | None,
     lengths: Tensor | None,
     per_step: PerStep | None,
-) -> tuple[Tensor, Any]:
+) -> Results:
     spec, call, layout, multipliers = plan.spec, plan.spec.call, DENSE, NO_MULTIPLIERS
     if spec.batch_first:
         x = x.transpose(0, 1)
@@ -108,9 +108,8 @@ def _on_stack(
         output, h_n = plan.stack.forward(x, h0, weights, layout, multipliers, None)
     else:
         output, h_n = eager.stack(plan.node, x, h0, weights, layout, multipliers)
-    return output.transpose_(
-        0, 1
-    ) if spec.batch_first else output, h_n  # in place: stock's is no view
+    # In place, since the output of `nn.GRU` is no view.
+    return output.transpose_(0, 1) if spec.batch_first else output, h_n
 
 
 def _on_stock(
@@ -120,7 +119,7 @@ def _on_stock(
     weights: Sequence[Tensor],
     sizes: Tensor | None,
     lengths: Tensor | None,
-) -> tuple[Tensor, Any]:
+) -> Results:
     spec, call, options = plan.spec, plan.spec.call, plan.spec.options
     if h0 is None:
         batch: Any = call.batch if sizes is None else sizes[0]  # it stays variable in a trace
@@ -130,14 +129,14 @@ def _on_stock(
     # cuDNN has a backward pass only if it is told that it trains, and no double backward.
     guarded = plan.on_cudnn and call.needs is not None
     dropout = float(options.dropout) if spec.needs_random_masks else 0.0
-    settings = stock.Settings(
+    settings = stock.OperatorOptions(
         call.bias, call.layers, dropout, options.training or guarded, call.directions == 2
     )
     output, h_n = stock.gru(x, h0, weights, settings, spec.batch_first, sizes, lengths)
     if not guarded or dropout:
         return output, h_n
 
-    def recompute(x: Tensor, h0: Tensor, *weights: Tensor) -> tuple[Tensor, Any]:
+    def recompute(x: Tensor, h0: Tensor, *weights: Tensor) -> Results:
         return _on_stack(plan, x, h0, weights, sizes, lengths, None)
 
     return stock.SecondOrder.apply(recompute, output, h_n, x, h0, *weights)

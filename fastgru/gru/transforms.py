@@ -5,20 +5,24 @@ A mapped axis joins the batch where all its members share the weights, and is lo
 
 from collections.abc import Callable, Sequence
 from itertools import compress
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from fastgru import _snapshots, _torch, dispatch
-from fastgru.backends.interface import Call, Needs
+from fastgru.backends.interface import Call, Needs, Results
 from fastgru.backends.torch import reference
-from fastgru.gru.op import Scan, Tensors, flatten, split_rows
+from fastgru.gru.op import Operands, Scan, Tensors, flatten, split_rows
 
 Axes = Sequence[int | None]
 
 
-def stack(call: Call, *operands: Any) -> tuple[Tensor, Tensor | None]:
+class _VmapInfo(Protocol):
+    batch_size: int
+
+
+def stack(call: Call, *operands: *Operands) -> Results:
     tensors = flatten(operands)
     given = tensors if call.needs is None else _snapshots.views(tensors)
     return _forward(Scan(call, dispatch.request.name), *given)[:2]
@@ -44,10 +48,10 @@ def _folded(scan: Scan, count: int, tensors: Tensors, mapped: Axes, rows: Axes) 
 
 
 def _each_member(
-    function: Callable[..., Tensors], count: int, mapped: Axes, inputs: Sequence[Any]
+    function: Callable[..., Tensors], count: int, mapped: Axes, inputs: Sequence[object]
 ) -> tuple[Tensors, int]:
-    def member(value: Any, axis: int | None, index: int) -> object:
-        if axis is None:
+    def member(value: object, axis: int | None, index: int) -> object:
+        if axis is None or not isinstance(value, Tensor):
             return value
         return value.select(axis, index) if count else value.sum(axis)  # zeros, for the shapes
 
@@ -61,23 +65,25 @@ def _each_member(
 
 class _Forward(torch.autograd.Function):
     @staticmethod
-    def forward(*inputs: Any) -> Tensors:
-        return inputs[0].forward(inputs[1:])
+    def forward(scan: Scan, *tensors: Tensor | None) -> Tensors:
+        return scan.forward(tensors)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[object, ...], output: Tensors) -> None:
-        ctx.scan, *tensors = inputs
+    def setup_context(
+        ctx: _torch.Context[Scan], inputs: tuple[Scan, *tuple[Tensor | None, ...]], output: Tensors
+    ) -> None:
+        ctx.held, *tensors = inputs
         ctx.set_materialize_grads(False)
         if output[2] is not None:
             ctx.mark_non_differentiable(output[2])
         ctx.save_for_backward(output[2], *tensors)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
+    def backward(ctx: _torch.Context[Scan], *grads: Tensor | None) -> Tensors:
         saved, *tensors = _torch.saved_under_transforms(ctx)
         _, x, h0, *rest = ctx.needs_input_grad
-        end = ctx.scan.call.weight_count
-        scan = ctx.scan.needing(Needs(x, h0, any(rest[:end]), *rest[end : end + 2]))
+        end = ctx.held.call.weight_count
+        scan = ctx.held.needing(Needs(x, h0, any(rest[:end]), *rest[end : end + 2]))
         if _torch.obstacle(grads) in (None, _torch.TRANSFORMED):
             found = _backward(scan, saved, *grads[:2], *tensors)
         else:
@@ -86,7 +92,7 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def vmap(
-        info: Any, in_dims: Axes, scan: Scan, *tensors: Tensor | None
+        info: _VmapInfo, in_dims: Axes, scan: Scan, *tensors: Tensor | None
     ) -> tuple[Tensors, object]:
         count = info.batch_size
         if (folded := _folded(scan, count, tensors, in_dims[1:], scan.row_axes)) is None:
@@ -103,27 +109,30 @@ class _Backward(torch.autograd.Function):
     """Of the scan, what forward saved or None, two gradients and the operands."""
 
     @staticmethod
-    def forward(*inputs: Any) -> Tensors:
-        (scan, saved), grads, tensors = inputs[:2], inputs[2:4], inputs[4:]
+    def forward(scan: Scan, saved: Tensor | None, *inputs: Tensor | None) -> Tensors:
+        grads, tensors = inputs[:2], inputs[2:]
         saved = scan.forward(tensors)[2] if saved is None else saved
+        assert saved is not None
         return tuple(scan.backward(tensors, saved, grads))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[object, ...], output: Tensors) -> None:
-        ctx.scan, _, *tensors = inputs
-        ctx.save_for_backward(*tensors)
+    def setup_context(
+        ctx: _torch.Context[Scan], inputs: tuple[Scan, *tuple[Tensor | None, ...]], output: Tensors
+    ) -> None:
+        ctx.held = inputs[0]
+        ctx.save_for_backward(*inputs[2:])
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
+    def backward(ctx: _torch.Context[Scan], *grads: Tensor | None) -> Tensors:
         inputs, wanted = _torch.saved_under_transforms(ctx), ctx.needs_input_grad[2:]
         return (
             None,
             None,
-            *reference.gradients(ctx.scan.backward_by_reference, inputs, grads, wanted),
+            *reference.gradients(ctx.held.backward_by_reference, inputs, grads, wanted),
         )
 
     @staticmethod
-    def vmap(info: Any, in_dims: Axes, *inputs: Any) -> tuple[Tensors, int]:
+    def vmap(info: _VmapInfo, in_dims: Axes, *inputs: Any) -> tuple[Tensors, int]:
         (scan, saved), grads, tensors, count = inputs[:2], inputs[2:4], inputs[4:], info.batch_size
         mapped, rows = (*in_dims[4:], *in_dims[2:4]), (*scan.row_axes[: len(tensors)], -2, -2)
         if (folded := _folded(scan, count, (*tensors, *grads), mapped, rows)) is None:

@@ -36,16 +36,8 @@ class Passes(Protocol):
         """Return the gradient of each input that `needs` one, and None for the others."""
 
 
-class Context(Protocol):
-    """Autograd's `ctx`, with what `save` adds to it."""
-
-    held: tuple[Passes, int, int, tuple[int, float, str], bool]
-    needs_input_grad: tuple[bool, ...]
-    next_functions: tuple[tuple[torch.autograd.graph.Node | None, int], ...]
-    saved_tensors: tuple[Tensor, ...]
-    save_for_backward: Callable[..., None]
-    set_materialize_grads: Callable[[bool], None]
-    mark_non_differentiable: Callable[..., None]
+# The passes, the counts of inputs and kept tensors, the loss's options, and whether it is eager.
+Context = _torch.Context[tuple[Passes, int, int, tuple[int, float, str], bool]]
 
 
 def by_stock(targets: Targets, inputs: Sequence[Tensor]) -> Tensor:

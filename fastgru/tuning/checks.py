@@ -74,9 +74,12 @@ def examine(call: Call, kernel: str) -> Record:
     """Check inference and training on dense, padded and packed input. Give the worst record."""
     dense = call._replace(ragged=False, packed_positions=None, needs=None, training=False)
     modes = [dense, with_backward(dense, kernel, Needs(True, True, True))]
-    forms: list[dict[str, Any]] = [{}, {"ragged": True}]
-    forms.append({"ragged": True, "packed_positions": (dense.positions + 1) // 2})
-    calls = [mode._replace(**form).rounded() for mode in modes for form in forms]
+    forms = [(False, None), (True, None), (True, (dense.positions + 1) // 2)]
+    calls = [
+        mode._replace(ragged=ragged, packed_positions=positions).rounded()
+        for mode in modes
+        for ragged, positions in forms
+    ]
     return _worst([compare(each, kernel) for each in calls])
 
 

@@ -5,6 +5,7 @@ import functools
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from fastgru import caches
@@ -79,7 +80,7 @@ def _options(variant: Variant, arch: int) -> list[str]:
     return [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--ptxas-options=-v", *variant.macros]
 
 
-def _nvrtc() -> Any:
+def _nvrtc() -> ModuleType:
     try:
         from cuda.bindings import nvrtc
 

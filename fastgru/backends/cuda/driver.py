@@ -3,8 +3,8 @@
 import functools
 from array import array
 from collections.abc import Sequence
-from types import TracebackType
-from typing import Any
+from types import ModuleType, TracebackType
+from typing import Any, SupportsInt
 
 import torch
 
@@ -115,7 +115,7 @@ def _kernel_or_reason(variant: Variant, device: torch.device) -> Kernel | str:
 class _Context:
     """Makes torch's context current: the thread may have another card's, or none yet."""
 
-    def __init__(self, handle: Any) -> None:
+    def __init__(self, handle: SupportsInt) -> None:
         self._handle, self._address = handle, int(handle)
         self._get_current = _api().cuCtxGetCurrent
 
@@ -139,7 +139,7 @@ def _primary_context(index: int) -> _Context:
 
 
 @functools.cache
-def _api() -> Any:
+def _api() -> ModuleType:
     from cuda.bindings import driver
 
     return driver

@@ -30,7 +30,7 @@ def _gemm() -> Any:
         function = ctypes.CDLL(name).cublasGemmEx
     except (OSError, AttributeError):
         return None
-    matrix: list[Any] = [c_void_p, c_int, c_int]  # address, type, pitch
+    matrix: list[type] = [c_void_p, c_int, c_int]  # address, type, pitch
     sizes = [c_int] * 5  # whether each operand is transposed, and the three lengths
     function.argtypes = [
         c_void_p,
@@ -53,7 +53,9 @@ def serves(device: torch.device) -> bool:
 def project(program: Program, call: Call, layer: Layer) -> None:
     rows, gates = 3 * call.hidden, (layer.positions, layer.directions, layer.slots * call.hidden)
 
-    def multiply(direction: int, gates: Tensor, x: Tensor, w_ih: Tensor, bias: Any) -> None:
+    def multiply(
+        direction: int, gates: Tensor, x: Tensor, w_ih: Tensor, bias: Tensor | None
+    ) -> None:
         out = gates[:, direction, :rows]
         _product(x, w_ih.T, out if bias is None else out.copy_(bias), call.tf32, bias is not None)
 
@@ -88,7 +90,7 @@ def weight_gradients(program: Program, call: Call, layer: Layer) -> None:
     axes = (layer.steps, groups, call.batch // groups) if dense else (1, 1, layer.positions)
 
     def of_direction(
-        grads: Tensor, x: Tensor, saved: Tensor, live: Any, into: list[Tensor]
+        grads: Tensor, x: Tensor, saved: Tensor, live: Tensor | None, into: list[Tensor]
     ) -> None:
         def times(grads: Tensor, factor: Tensor) -> Tensor:
             # A dead position's gradient is zero, but zero times NaN is not.
@@ -110,16 +112,20 @@ def weight_gradients(program: Program, call: Call, layer: Layer) -> None:
             put_input_side(into[2], sums[:-hidden])
             into[3].copy_(sums[hidden:])
 
-    def multiply(grads: Tensor, x: Tensor, saved: Tensor, lengths: Any, *results: Tensor) -> None:
-        padded = lengths is not None and dense
-        live = live_steps(lengths, len(x)).view(*x.shape[:-1], 1) if padded else None
+    def multiply(
+        grads: Tensor, x: Tensor, saved: Tensor, lengths: Tensor | None, *results: Tensor
+    ) -> None:
+        live = None
+        if lengths is not None and dense:
+            live = live_steps(lengths, len(x)).view(*x.shape[:-1], 1)
         for group in range(groups):
-            own: Any = [
-                t if t is None else t[:, group].flatten(0, 1) for t in (grads, x, saved, live)
-            ]
+            own_grads, own_x, own_saved = (t[:, group].flatten(0, 1) for t in (grads, x, saved))
+            own_live = None if live is None else live[:, group].flatten(0, 1)
             for direction in range(call.directions):
                 into = [out[group] for out in results[direction * count :][:count]]
-                of_direction(own[0][:, direction], own[1], own[2][:, direction], own[3], into)
+                of_direction(
+                    own_grads[:, direction], own_x, own_saved[:, direction], own_live, into
+                )
 
     widths = (layer.input_size, hidden, 1, 1)[:count] * call.directions
     program.apply(

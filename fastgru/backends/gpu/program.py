@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
 from operator import itemgetter, mul
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,8 +23,10 @@ _NOT_CONTIGUOUS = 1  # in place of an address, and so aligned to nothing
 
 Shape = tuple[int | Size, ...]
 Late = Sequence[Any]  # what was given to `Program.late`, with this run's sizes
+Part = tuple[Pointer, Shape] | tuple[Pointer, Shape, torch.dtype]
+Tensors = list[Tensor | None]
 # Given the tensors, the addresses, the stream and the late values.
-Step = Callable[[list[Any], list[int], int, Late], object]
+Step = Callable[[Tensors, list[int], int, Late], object]
 
 
 class Program:
@@ -73,7 +75,7 @@ class Program:
         if fill not in self._buffers:
             self._buffers[fill] = new = self.new((0,), torch.uint8)
             if fill is not None:
-                self.steps.append(lambda tensors, *_: tensors[new].fill_(fill))
+                self.steps.append(lambda tensors, *_: cast(Tensor, tensors[new]).fill_(fill))
         buffer = self._buffers[fill]
         index = buffer - len(self._strided)
         (used,) = self._shapes[index]
@@ -97,17 +99,17 @@ class Program:
         self._late.append(value)
         return len(self._late) - 1
 
-    def apply(self, function: Callable[..., object], *parts: tuple[Any, ...]) -> None:
+    def apply(self, function: Callable[..., object], *parts: Part) -> None:
         """Add a call of `function` on views, each given as (pointer, shape) and maybe a dtype."""
         views = self.views(parts)
         self.steps.append(lambda tensors, _, __, late: function(*views(tensors, late)))
         self.binaries.add(getattr(function, "func", function).__qualname__)
 
-    def views(self, parts: Sequence[tuple[Any, ...]]) -> Callable[[list[Any], Late], list[Any]]:
+    def views(self, parts: Sequence[Part]) -> Callable[[Tensors, Late], Tensors]:
         """A function of a run's tensors and late values that gives the views of `apply`."""
-        owners = [self._owners[pointer] if pointer < 0 else pointer for pointer, *_ in parts]
-        dtypes = [(*part, self.dtype)[2] for part in parts]
-        places = self.late(tuple((self._offsets[p] if p < 0 else 0, s) for p, s, *_ in parts))
+        owners = [self._owners[part[0]] if part[0] < 0 else part[0] for part in parts]
+        dtypes = [part[2] if len(part) == 3 else self.dtype for part in parts]
+        places = self.late([(self._offsets[p[0]] if p[0] < 0 else 0, p[1]) for p in parts])
         return lambda tensors, late: [
             _view(tensors[owner], dtype, *place)
             for owner, dtype, place in zip(owners, dtypes, late[places], strict=True)

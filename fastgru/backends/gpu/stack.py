@@ -18,7 +18,15 @@ from fastgru.backends.gpu.layer import (
 )
 from fastgru.backends.gpu.program import NULL, Pointer, Program
 from fastgru.backends.gpu.sizes import POSITIONS, STEPS
-from fastgru.backends.interface import NO_MULTIPLIERS, Call, Gradients, Layout, Multipliers, Needs
+from fastgru.backends.interface import (
+    NO_MULTIPLIERS,
+    Call,
+    Gradients,
+    Layout,
+    Multipliers,
+    Needs,
+    Results,
+)
 
 
 class Varies(NamedTuple):
@@ -73,7 +81,7 @@ class Stack:
         layout: Layout,
         multipliers: Multipliers,
         saved: Tensor | None,
-    ) -> tuple[Tensor, Tensor | None]:
+    ) -> Results:
         factors, axes = ((), ()) if multipliers is NO_MULTIPLIERS else self._factors(multipliers, x)
         program = self._forward(saved is not None, axes)
         steps, positions = layout.steps(x), x.numel() // self._call.input_size

@@ -59,5 +59,5 @@ def stack(
         h0 = x.new_zeros(call.state_shape) if h0 is None else h0
         if call.cell:
             return torch.gru_cell(x, h0, *plain), None
-        settings = stock.Settings(True, call.layers, 0.0, False, call.directions == 2)
+        settings = stock.OperatorOptions(True, call.layers, 0.0, False, call.directions == 2)
         return stock.gru(x, h0, plain, settings, False, None, None)

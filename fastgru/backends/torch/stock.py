@@ -1,17 +1,19 @@
 """The `torch` backend: `nn.GRU`'s own operator over all layers at once."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from fastgru import _snapshots
+from fastgru import _snapshots, _torch
 from fastgru.backends.torch import reference
 
+Recompute = Callable[..., Sequence[Tensor | None]]
 
-class Settings(NamedTuple):
+
+class OperatorOptions(NamedTuple):
     """In the order of the operator's arguments."""
 
     bias: bool
@@ -25,7 +27,7 @@ def gru(
     x: Tensor,
     h0: Tensor,
     weights: Sequence[Tensor],
-    settings: Settings,
+    settings: OperatorOptions,
     batch_first: bool,
     batch_sizes: Tensor | None,
     lengths: Tensor | None,
@@ -47,20 +49,22 @@ class SecondOrder(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any,
-        recompute: Callable[..., Sequence[Tensor]],
+        ctx: _torch.Context[Recompute],
+        recompute: Recompute,
         output: Tensor,
         h_n: Tensor,
         *inputs: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        ctx.recompute = recompute
+        ctx.held = recompute
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*_snapshots.views(inputs))
         return output.detach(), h_n.detach()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: _torch.Context[Recompute], *grads: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
-            return None, None, None, *reference.gradients(ctx.recompute, inputs, grads, wanted)
+            return None, None, None, *reference.gradients(ctx.held, inputs, grads, wanted)
         return None, *grads, *[None] * (len(ctx.needs_input_grad) - 3)

@@ -6,7 +6,7 @@ or a multiple of 16. Here only the constants, the dtype and the program's alignm
 
 import inspect
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -17,7 +17,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
-from fastgru.backends.gpu.program import Late, Pointer, Program
+from fastgru.backends.gpu.program import Late, Pointer, Program, Tensors
 from fastgru.backends.gpu.sizes import Size
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -27,6 +27,7 @@ Floats: Any = tl.pointer_type(tl.float32)
 Integers: Any = tl.pointer_type(tl.int64)
 Flags: Any = tl.pointer_type(tl.int1)
 
+Launcher = tuple[Callable[..., None], tuple[object, ...]]  # and the arguments after the stream
 Grid = tuple[int | Size, int | Size, int | Size]
 
 _ELEMENTS = {"fp32": torch.float32, "int64": torch.int64, "int1": torch.bool}
@@ -66,7 +67,7 @@ class Kernel:
         ]
         self._variables = [name for name in self.parameters if name not in self.constants]
         self._recipe = (function.fn.__name__, dtype, self.constants, self.options)
-        self._launchers: dict[tuple[int | None, int], tuple[Any, tuple[Any, ...]]] = {}
+        self._launchers: dict[tuple[int | None, int], Launcher] = {}
 
     def add(
         self, program: Program, grid: Grid, arguments: Mapping[str, Any], turns: Size | None = None
@@ -113,7 +114,7 @@ class Kernel:
         source = ASTSource(self.function, signature, self.constants, hints)
         return triton.compile(source, target=target, options=self.options)
 
-    def _load(self, alignment: int) -> tuple[Any, tuple[Any, ...]]:
+    def _load(self, alignment: int) -> Launcher:
         binary = self.compile(triton.runtime.driver.active.get_current_target(), alignment)
         binary[1, 1, 1]  # loads it on this card, before another thread can find it half loaded
         _loaded.append(binary)
@@ -123,7 +124,7 @@ class Kernel:
         typed = zip(pointers, self.dtypes, strict=True)
         views = program.views([(pointer, (1,), dtype) for pointer, dtype in typed])
 
-        def interpret(tensors: list[Any], _: object, __: int, late: Late) -> None:
+        def interpret(tensors: Tensors, _: object, __: int, late: Late) -> None:
             given = [
                 torch.empty(0, dtype=dtype, device=program.device) if view is None else view
                 for view, dtype in zip(views(tensors, late), self.dtypes, strict=True)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,7 +57,7 @@ class Recurrence:
         self._add(program, layer, False, turns, {})
 
     def _add(
-        self, program: Program, layer: Layer, forward: bool, turns: Size, own: dict[str, Any]
+        self, program: Program, layer: Layer, forward: bool, turns: Size, own: dict[str, int | Size]
     ) -> None:
         call = self._call
         tiling, grid = _tiling(call, forward)
@@ -70,8 +69,8 @@ class Recurrence:
         if kernel.constants.get("TRANSPOSED"):
             shape = (3, call.hidden, call.hidden)
             for name in ("w_hh", "w_hh_reverse")[: call.directions]:
-                own[name] = own["w_hh_reverse"] = program.scratch(name, math.prod(shape))
-                program.apply(_transpose, (own[name], shape), (getattr(layer, name), shape))
+                own[name] = own["w_hh_reverse"] = copy = program.scratch(name, math.prod(shape))
+                program.apply(_transpose, (copy, shape), (getattr(layer, name), shape))
         own.update(carry=NULL, counters=NULL, first=0, last=turns)
         if whole:
             count = grid[0] * call.directions * COUNTER_STRIDE.value
