@@ -11,7 +11,8 @@ else:
     os.environ["TRITON_INTERPRET"] = "1"
 
 import fastgru
-from fastgru.dispatch import cache, check
+from fastgru.checking import first_use
+from fastgru.dispatch import cache
 from tests import card
 from tests.oracle import device_of
 
@@ -63,7 +64,7 @@ def signals_arrive():
 @pytest.fixture(autouse=True)
 def afresh(monkeypatch):
     if torch.cuda.is_available():  # the tests check the kernels; a child for each size takes hours
-        monkeypatch.setattr(check, "problem", lambda *_: None)
+        monkeypatch.setattr(first_use, "problem", lambda *_: None)
     cache.forget()  # a test may have planted a choice
     torch.manual_seed(0)
 

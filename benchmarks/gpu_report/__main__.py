@@ -20,9 +20,10 @@ from benchmarks.gpu_report.parts import PARTS, Parts, table_of
 from benchmarks.gpu_report.programs import ROOT
 from benchmarks.gpu_report.runner import Results, Runner, outcome
 from fastgru import caches
-from fastgru.backends.gpu.registry import KERNELS
-from fastgru.dispatch import card, table
-from fastgru.tuning.isolation import Record
+from fastgru.backends.gpu import card
+from fastgru.backends.registry import KERNELS
+from fastgru.checking.isolation import Record
+from fastgru.dispatch import table
 
 RESULTS = ROOT / "benchmarks" / "results"
 
@@ -69,10 +70,7 @@ def main(arguments: list[str] | None = None) -> int:
     for name in names:
         table_of(results, table_path, device).write()
         parts.run(name)
-    rows, measured = save(), table_of(results, table_path, device)
-    measured.write()
-    if not setting["rehearsal"] and directory == RESULTS.resolve():
-        _ship(measured, setting["arch"], device)
+    rows = save()
 
     verdicts = {name: outcome(result).verdict for name, result in results.items()}
     troubles = [name for name, verdict in verdicts.items() if verdict in ("failed", "unfinished")]
@@ -81,7 +79,7 @@ def main(arguments: list[str] | None = None) -> int:
         detail = failed[0] if failed and not name.startswith("tests/") else results[name]["log"]
         print(f"-- {name}: {str(detail)[-1200:]}")
     print(targets.render(rows))
-    print(f"did not pass: {', '.join(troubles) or 'nothing'}\nwrote {path} and {table_path}")
+    print(f"did not pass: {', '.join(troubles) or 'nothing'}\nwrote {path}")
     return 1 if troubles else 0
 
 
@@ -93,13 +91,6 @@ def sources_digest() -> str:
             if path.suffix in (".py", ".h", ".cu", ".cuh"):
                 sources.update(path.read_bytes())
     return sources.hexdigest()[:16]
-
-
-def _ship(measured: table.Table, arch: int, device: torch.device) -> None:
-    """Merge it into the table of the card's architecture."""
-    path = table.SHIPPED / f"sm{arch}.json"
-    earlier = table.read(path, device) if path.exists() else None
-    table.Table(path, {}, (earlier.entries if earlier else {}) | measured.entries).write()
 
 
 def _setting(device: torch.device, args: argparse.Namespace) -> Record:

@@ -10,11 +10,11 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from fastgru.backends.gpu import registry
+from fastgru.backends import registry
 from fastgru.backends.interface import Form
+from fastgru.checking.comparison import FLOAT32_LIMIT, examine, relative_error
+from fastgru.checking.isolation import Record, attempt
 from fastgru.dispatch import gpu
-from fastgru.tuning.checks import FLOAT32_LIMIT, examine, relative_error
-from fastgru.tuning.isolation import Record, attempt
 from fastgru.tuning.measuring import served
 from fastgru.tuning.workloads import DTYPES, Case, Workload, running
 

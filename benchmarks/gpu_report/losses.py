@@ -10,8 +10,8 @@ from torch import Tensor
 
 import fastgru
 from benchmarks.gpu_report.speed import peak_bytes
-from fastgru.tuning.checks import FLOAT32_LIMIT, relative_error
-from fastgru.tuning.isolation import Record, attempt
+from fastgru.checking.comparison import FLOAT32_LIMIT, relative_error
+from fastgru.checking.isolation import Record, attempt
 from fastgru.tuning.timing import race
 from fastgru.tuning.workloads import DTYPES
 

@@ -17,7 +17,7 @@ from benchmarks.gpu_report.programs import ROOT
 from benchmarks.gpu_report.runner import Results
 from benchmarks.gpu_report.targets import gain, gains, records
 from benchmarks.pages import duration, fill, table
-from fastgru.tuning.isolation import Record
+from fastgru.checking.isolation import Record
 from fastgru.tuning.measuring import MODES
 
 PAGE = ROOT / "docs/gpu-benchmarks.md"

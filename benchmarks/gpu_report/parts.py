@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.gpu_report import cases, checks, losses, programs, speed
 from benchmarks.gpu_report.runner import Results, Runner, Task, outcome
-from fastgru.backends.gpu.registry import KERNELS
+from fastgru.backends.registry import KERNELS
 from fastgru.dispatch import table
 from fastgru.tuning import measuring
 from fastgru.tuning.workloads import Case
@@ -51,7 +51,7 @@ class Parts:
         training = ["--epochs", "2", "--hidden", "8"] if self.small else ["--epochs", "5"]
         defaults = [kernel for kernel in self.kernels if KERNELS[kernel].proven]
         # With no table of the user's, as after an installation.
-        models = self._both_ways("models", "models-graphs", "tf32", cases.MODELS, tables="shipped")
+        models = self._both_ways("models", "models-graphs", "tf32", cases.MODELS, tables="none")
         tasks = [
             Task("translator", partial(programs.train_translator, self.device, training)),
             *self._tests(),

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from fastgru.tuning.isolation import Record
+from fastgru.checking.isolation import Record
 
 ROOT = Path(__file__).parents[2]
 # Where `-m gpu` finds tests that need no package beyond PyTorch, Triton and pytest.

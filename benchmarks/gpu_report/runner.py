@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastgru.tuning.isolation import Outcome, Record, run_job
+from fastgru.checking.isolation import Outcome, Record, run_job
 
 Results = dict[str, Record]  # by task
 

@@ -17,15 +17,15 @@ import fastgru
 from benchmarks.gpu_report.checks import captured
 from benchmarks.lengths import draw_lengths, pack
 from fastgru.backends import cpu
-from fastgru.dispatch import gpu, table
-from fastgru.tuning.isolation import Record, attempt
+from fastgru.checking.isolation import Record, attempt
+from fastgru.dispatch import gpu
 from fastgru.tuning.measuring import served
 from fastgru.tuning.timing import race
 from fastgru.tuning.workloads import DTYPES, Case, Workload, running
 
 Timed = Callable[[], Any]
 Measure = Callable[[Case, str, torch.device, float], Record]
-Tables = Literal["none", "shipped", "report"]  # what `auto` consults; the last has both
+Tables = Literal["none", "report"]  # what `auto` consults
 
 _DRAWS = 1000  # more batches than a timing has calls, unless one takes under 50 us
 
@@ -172,10 +172,8 @@ def peak_bytes(function: Timed, device: torch.device) -> int:
 
 @contextlib.contextmanager
 def _choosing_by(tables: Tables, folder: Path) -> Iterator[None]:
-    nowhere = Path(os.devnull)
-    with (
-        mock.patch.dict(os.environ, FASTGRU_TABLES=str(folder if tables == "report" else nowhere)),
-        mock.patch.object(table, "SHIPPED", nowhere if tables == "none" else table.SHIPPED),
+    with mock.patch.dict(
+        os.environ, FASTGRU_TABLES=str(folder if tables == "report" else os.devnull)
     ):
         gpu.reload_tables()
         yield

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from benchmarks.gpu_report.cases import LARGE, LOSS_CLASSES
 from benchmarks.gpu_report.parts import TIMED_PRECISIONS
 from benchmarks.gpu_report.runner import Results, outcome
-from fastgru.tuning.isolation import Record
+from fastgru.checking.isolation import Record
 from fastgru.tuning.measuring import MODES
 
 _FIRST_USE_SECONDS = 2

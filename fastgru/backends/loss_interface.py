@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from fastgru.backends.gpu.sizes import Count
+from fastgru.backends.sizes import Count
 
 
 class Targets(NamedTuple):

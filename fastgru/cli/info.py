@@ -5,10 +5,10 @@ import platform
 
 import torch
 
-from fastgru.backends import cpu
-from fastgru.backends.gpu import registry
+from fastgru.backends import cpu, registry
+from fastgru.backends.gpu import card
 from fastgru.backends.interface import Call
-from fastgru.dispatch import card, table
+from fastgru.dispatch import table
 
 
 def describe_cpu() -> str:
@@ -24,8 +24,9 @@ def describe_gpu(device: torch.device) -> str:
     for name, kernel in registry.KERNELS.items():
         state = "usable" if kernel.proven else "usable by name only"
         lines.append(f"{name}: {registry.problem(call, name) or state}")
-    tables = ", ".join(str(each.path) for each in table.find(device))
-    return "\n  ".join([*lines, f"tables: {tables or 'none, so the rules decide'}"])
+    tuned = table.find(device)
+    source = tuned.path if tuned.passed else "none from this code, so the rules decide"
+    return "\n  ".join([*lines, f"table: {source}"])
 
 
 def run(args: argparse.Namespace) -> int:

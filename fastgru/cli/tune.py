@@ -9,11 +9,11 @@ from functools import partial
 import torch
 
 from fastgru import caches
-from fastgru.backends.gpu.registry import KERNELS
+from fastgru.backends.registry import KERNELS
+from fastgru.checking.isolation import run_job
 from fastgru.cli.options import positive
 from fastgru.dispatch import gpu, table
 from fastgru.tuning import measuring
-from fastgru.tuning.isolation import run_job
 
 _SIZES = {
     "hidden": [32, 64, 128, 256, 512, 1024, 2048],
@@ -61,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"{name}: {outcomes[-1].verdict}", flush=True)
         if outcomes[-1].verdict in ("failed", "unfinished"):
             troubles[name] = outcomes[-1]._asdict()
-        found = (path.exists() and table.read(path, device)) or table.Table(path, {}, {})
+        found = table.find.__wrapped__(device)  # another `tune` may have added to it since
         measuring.enter(found, kernel, precision, device, outcomes)
         if found.passed:
             found.write()

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from fastgru import _torch
-from fastgru.backends import cpu
+from fastgru.backends import cpu, registry
 from fastgru.backends.cpu.stack import BFLOAT16_DOTS
-from fastgru.backends.gpu import registry, stack
+from fastgru.backends.gpu import stack
 from fastgru.backends.interface import Call, Choice, Kind, Route
 from fastgru.dispatch import bfloat16, cache, gpu
 from fastgru.dispatch.rules import ROWWISE_HIDDEN

@@ -4,10 +4,12 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from fastgru.backends.gpu import registry
-from fastgru.backends.gpu.registry import KERNELS
+from fastgru.backends import registry
+from fastgru.backends.gpu import card
 from fastgru.backends.interface import Call, Choice, Route
-from fastgru.dispatch import cache, card, check, rules, table
+from fastgru.backends.registry import KERNELS
+from fastgru.checking import first_use
+from fastgru.dispatch import cache, rules, table
 from fastgru.dispatch.table import CUDNN
 
 _MARGIN = 1.05  # a kernel must beat cuDNN by this much, as the call is not the shape measured
@@ -36,15 +38,15 @@ def choose(call: Call, requested: str) -> Choice:
             continue
         stack = registry.prepare(call, kernel)
         checked = requested == "auto" or KERNELS[kernel].blocks_wait
-        if not (checked and (why := check.problem(call, kernel, stack, bool(passed)))):
+        if not (checked and (why := first_use.problem(call, kernel, stack, bool(passed)))):
             choice = Choice(_route(kernel, reason), stack)
             break
         problems.append(why)
-        if why != check.CAPTURING:
+        if why != first_use.CAPTURING:
             failures[kernel] = why
-    check.warn(failures)
+    first_use.warn(failures)
     route, chosen = choice or Choice(Route("torch", "; ".join(dict.fromkeys(problems))))
-    return Choice(route._replace(lasting=check.CAPTURING not in problems), chosen)
+    return Choice(route._replace(lasting=first_use.CAPTURING not in problems), chosen)
 
 
 def _unfit(call: Call, kernel: str, requested: str, passed: bool | None) -> str | None:
@@ -76,20 +78,20 @@ def reload_tables() -> None:
 @functools.lru_cache(maxsize=4096)
 def _ranked(call: Call, requested: str) -> list[tuple[str, str, bool | None]]:
     """The kernels, and cuDNN if it may serve, from the best on: why, and what `tune` found."""
-    reasons, passed = rules.ranked(call, card.identify(call.device)), table.passed(call)
+    reasons, tuned = rules.ranked(call, card.identify(call.device)), table.find(call.device)
+    passed = tuned.passed.get(table.precision_of(call), {})
     if requested == "auto":
         offered = [name for name, kernel in KERNELS.items() if kernel.proven or passed.get(name)]
         offered += [] if call.needs_kernel else [CUDNN]
     else:
         offered = [name for name, kernel in KERNELS.items() if kernel.backend == requested]
     order = [name for name in reasons if name in offered]
-    if near := table.nearest(call):
-        found, at = near
-        seconds = {name: time for name, time in found.entries[at].seconds.items() if name in order}
+    if at := tuned.nearest(call):
+        seconds = {name: time for name, time in tuned.entries[at].items() if name in order}
         if CUDNN in seconds:
             seconds[CUDNN] = seconds[CUDNN] / _MARGIN + _WAY_TO_CUDNN
         shape = f"{at.steps} steps, batch {at.batch}, hidden {at.hidden}"
-        reasons |= dict.fromkeys(seconds, f"the table {found.path} prefers it at {shape}")
+        reasons |= dict.fromkeys(seconds, f"the table {tuned.path} prefers it at {shape}")
         # A table reorders what it measured. A kernel that it does not know keeps its place.
         fastest = iter(sorted(seconds, key=seconds.__getitem__))
         order = [next(fastest) if name in seconds else name for name in order]

@@ -1,8 +1,8 @@
 """The order of the kernels and cuDNN where nothing was measured, from the card's own limits."""
 
-from fastgru.backends.gpu.registry import KERNELS
+from fastgru.backends.gpu.card import Card
 from fastgru.backends.interface import Call, on_tensor_cores
-from fastgru.dispatch.card import Card
+from fastgru.backends.registry import KERNELS
 from fastgru.dispatch.table import CUDNN, cudnn_persists
 
 ROWWISE_HIDDEN = 128  # one row of this size fills a multiprocessor

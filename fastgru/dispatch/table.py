@@ -1,4 +1,4 @@
-"""Tables of measured times: a shipped one for an architecture, and the user's for a card."""
+"""The times that `tune` has measured on the user's card, with today's code."""
 
 import functools
 import json
@@ -6,16 +6,14 @@ import math
 import re
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from fastgru import caches
+from fastgru.backends.gpu import card
 from fastgru.backends.interface import Call
-from fastgru.dispatch import card
 
-FORMAT = 3  # format 2 is the same without `dated`, which holds for all of its entries
-SHIPPED = Path(__file__).parent / "tables"
 CUDNN = "cudnn"
 DTYPES = {
     "float32": torch.float32,
@@ -26,34 +24,38 @@ DTYPES = {
 _SIZES = ("steps", "batch", "input_size", "hidden", "directions", "layers")
 _FIELDS = ("training", "ragged", *_SIZES)  # of `Call`, as a file has them
 _NEAR = 3.0  # doublings; a measurement further away says little about a call
-_HOST_DECIDES = 2**28  # multiply-adds a gate, below which a call's time was mostly the host's
-
-
-class Entry(NamedTuple):
-    seconds: dict[str, float]  # a call, for cuDNN and each kernel
-    dated: bool = False  # measured when our calls took the host two to three times as long
 
 
 class Table(NamedTuple):
     path: Path
     passed: dict[str, dict[str, bool]]  # by precision, whether each checked kernel passed
-    entries: dict[Call, Entry]
+    entries: dict[Call, dict[str, float]]  # seconds a call, for cuDNN and each kernel
 
     def add(self, call: Call, kernel: str, stock: float, ours: float) -> None:
         """Each kernel runs beside cuDNN in its own process, so only their ratio carries over."""
-        known = self.entries.get(call)
-        if known is None or known.dated:
-            known = self.entries[call] = Entry({CUDNN: stock})
-        known.seconds[kernel] = known.seconds.setdefault(CUDNN, stock) * ours / stock
+        seconds = self.entries.setdefault(call, {})
+        seconds[kernel] = seconds.setdefault(CUDNN, stock) * ours / stock
 
     def write(self) -> None:
         rows = [
-            {"precision": precision_of(call), **{name: getattr(call, name) for name in _FIELDS}}
-            | entry._asdict()
-            for call, entry in self.entries.items()
+            {"precision": precision_of(call), "seconds": seconds}
+            | {name: getattr(call, name) for name in _FIELDS}
+            for call, seconds in self.entries.items()
         ]
-        content = {"identity": {"format": FORMAT}, "passed": self.passed, "entries": rows}
+        content = {"code": card.code_digest(), "passed": self.passed, "entries": rows}
         caches.write(self.path, json.dumps(content).encode())
+
+    def nearest(self, call: Call) -> Call | None:
+        """The measured call that says most about this one."""
+        distances = {
+            measured: distance
+            for measured in self.entries
+            if precision_of(measured) == precision_of(call)
+            and measured.training == call.training
+            and cudnn_persists(measured) == cudnn_persists(call)
+            and (distance := _distance(measured, call)) <= _NEAR
+        }
+        return min(distances, key=distances.__getitem__, default=None)
 
 
 def cudnn_persists(call: Call) -> bool:
@@ -74,61 +76,29 @@ def users_path(device: torch.device) -> Path:
 
 
 @functools.cache
-def find(device: torch.device) -> list[Table]:
-    """The user's tables for this card, this torch's first, then the architecture's shipped one."""
-    own = users_path(device)
-    paths = sorted(own.parent.glob(f"{own.name.split('_')[0]}_*.json"), reverse=True)
-    paths = [*sorted(paths, key=own.__ne__), *SHIPPED.glob(f"sm{card.identify(device).arch}.json")]
-    return [found for path in paths if (found := read(path, device))]
-
-
-def read(path: Path, device: torch.device) -> Table | None:
+def find(device: torch.device) -> Table:
+    """The user's table for this card. It is empty if there is none, or if other code made it."""
+    path = users_path(device)
+    found = Table(path, {}, {})
     try:
         content = json.loads(path.read_bytes())
-        dated = {2: True, FORMAT: False}[content["identity"]["format"]]
-        entries = dict(_entry(row, device, dated) for row in content["entries"])
-        passed = {precision: dict(kernels) for precision, kernels in content["passed"].items()}
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        message = f"fastgru ignores the table {path}: it is damaged, or from a later release"
+        if content.get("code") != card.code_digest():
+            return found
+        for row in content["entries"]:
+            numbers = (*(row[name] for name in _SIZES), *row["seconds"].values())
+            if not all(0 < number < math.inf for number in numbers):
+                raise ValueError(f"impossible entry {row}")
+            fields, precision = {name: row[name] for name in _FIELDS}, row["precision"]
+            call = Call(device, DTYPES[precision], tf32=precision == "tf32", **fields)
+            found.entries[call] = row["seconds"]
+        found.passed.update({name: dict(kernels) for name, kernels in content["passed"].items()})
+    except OSError:
+        pass
+    except (ValueError, LookupError, TypeError, AttributeError):
+        message = f"fastgru ignores the table {path}, which is damaged"
         warnings.warn(f"{message}. `python -m fastgru tune` writes a new one.", stacklevel=2)
-        return None
-    return Table(path, {} if path.parent == SHIPPED else passed, entries)  # another card's checks
-
-
-def passed(call: Call) -> dict[str, bool]:
-    """What `tune` found of each kernel on this card."""
-    each = (found.passed.get(precision_of(call), {}) for found in reversed(find(call.device)))
-    return {kernel: sound for kernels in each for kernel, sound in kernels.items()}
-
-
-def nearest(call: Call) -> tuple[Table, Call] | None:
-    """The measurement that says most about the call. The first table has a doubling's lead."""
-    candidates = [
-        (distance + (index > 0), found, measured)
-        for index, found in enumerate(find(call.device))
-        for measured, entry in found.entries.items()
-        if measured.dtype is call.dtype
-        and measured.training == call.training
-        and measured.tf32 == call.tf32
-        and cudnn_persists(measured) == cudnn_persists(call)
-        and not (entry.dated and (_is_small(call) or _is_small(measured)))
-        and (distance := _distance(measured, call)) <= _NEAR
-    ]
-    return min(candidates, key=lambda each: each[0])[1:] if candidates else None
-
-
-def _entry(row: dict[str, Any], device: torch.device, dated: bool) -> tuple[Call, Entry]:
-    numbers = (*(row[name] for name in _SIZES), *row["seconds"].values())
-    if not all(0 < number < math.inf for number in numbers):
-        raise ValueError(f"impossible entry {row}")
-    fields, precision = {name: row[name] for name in _FIELDS}, row["precision"]
-    call = Call(device, DTYPES[precision], tf32=precision == "tf32", **fields)
-    return call, Entry(row["seconds"], row.get("dated", dated))
-
-
-def _is_small(call: Call) -> bool:
-    rows = call.steps * call.batch * call.directions * call.layers
-    return rows * call.hidden * (call.hidden + call.input_size) < _HOST_DECIDES
+        return Table(path, {}, {})
+    return found
 
 
 def _distance(one: Call, other: Call) -> float:

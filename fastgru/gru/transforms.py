@@ -119,8 +119,8 @@ class _Backward(torch.autograd.Function):
     def setup_context(
         ctx: _torch.Context[Scan], inputs: tuple[Scan, *tuple[Tensor | None, ...]], output: Tensors
     ) -> None:
-        ctx.held = inputs[0]
-        ctx.save_for_backward(*inputs[2:])
+        ctx.held, *tensors = inputs
+        ctx.save_for_backward(*tensors[1:])
 
     @staticmethod
     def backward(ctx: _torch.Context[Scan], *grads: Tensor | None) -> Tensors:

@@ -9,9 +9,8 @@ from torch import Tensor
 from fastgru import backends, dispatch
 from fastgru.backends.loss_interface import Targets
 from fastgru.backends.torch import loss as stock_loss
-from fastgru.dispatch import check
-from fastgru.tuning import checks
-from fastgru.tuning.isolation import Record
+from fastgru.checking import comparison, first_use
+from fastgru.checking.isolation import Record
 
 _KERNEL = "loss"
 _LENGTHS = (3, 0, 5, 1)
@@ -33,9 +32,9 @@ def problem(logits: Subject, smoothing: float, weighted: bool) -> str | None:
     if logits.device.type != "cuda" or dispatch.request.name != "auto":
         return None
     subject = (*logits[1:], smoothing != 0, weighted)
-    run = partial(check.in_thread, logits.device, compare, logits, smoothing, weighted)
-    if why := check.verdict(logits.device, _KERNEL, subject, run):
-        check.warn({_KERNEL: why})
+    run = partial(first_use.in_thread, logits.device, compare, logits, smoothing, weighted)
+    if why := first_use.verdict(logits.device, _KERNEL, subject, run):
+        first_use.warn({_KERNEL: why})
     return why
 
 
@@ -74,6 +73,6 @@ def compare(described: Subject, smoothing: float, weighted: bool) -> Record:
         exact += (
             [] if hidden is None else [hidden.double() * stock_loss.live_rows(targets)[:, None]]
         )
-    return checks.agreement(
-        _KERNEL, ours, [each.detach() for each in exact], checks.error_limit(dtype)
+    return comparison.agreement(
+        _KERNEL, ours, [each.detach() for each in exact], comparison.error_limit(dtype)
     )

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fastgru import _torch
 from fastgru.backends.loss_interface import Targets
+from fastgru.checking.first_use import CAPTURING
 from fastgru.dispatch import cache, request
-from fastgru.dispatch.check import CAPTURING
 from fastgru.gru.layout import Lengths, check_lengths, is_integer, send
 from fastgru.loss import check
 from fastgru.loss.autograd import Run, by_stock

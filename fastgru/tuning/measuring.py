@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from fastgru.backends.gpu import registry
+from fastgru.backends import registry
+from fastgru.checking.comparison import examine
+from fastgru.checking.isolation import Outcome, Record, attempt
 from fastgru.dispatch.table import DTYPES, Table
-from fastgru.tuning.checks import examine
-from fastgru.tuning.isolation import Outcome, Record, attempt
 from fastgru.tuning.timing import race
 from fastgru.tuning.workloads import Case, Workload, running
 

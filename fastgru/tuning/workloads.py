@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import fastgru
-from fastgru.backends.gpu.registry import KERNELS
 from fastgru.backends.interface import Call
+from fastgru.backends.registry import KERNELS
 from fastgru.dispatch import gpu
 from fastgru.dispatch.table import DTYPES
 

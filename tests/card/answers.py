@@ -5,15 +5,15 @@ import os
 from tests.card import REHEARSING, empty_kernels
 
 
-def answer_first_use_check(checks):
+def answer_first_use_check(comparison):
     """The check makes all its launches. Then each kernel is right, unless it is `miscomputing`."""
-    agreement = checks.agreement
+    agreement = comparison.agreement
 
     def answered(kernel, *arguments):
         passed = kernel != os.environ.get("SIMULATED_CARD_MISCOMPUTES")
         return agreement(kernel, *arguments) | {"passed": passed}
 
-    checks.agreement = answered
+    comparison.agreement = answered
 
 
 def answer_equal(torch):
@@ -26,7 +26,7 @@ def answer_equal(torch):
     torch.equal = torch.Tensor.equal = equal
 
 
-AFTER_IMPORT = {"fastgru.tuning.checks": answer_first_use_check}
+AFTER_IMPORT = {"fastgru.checking.comparison": answer_first_use_check}
 if REHEARSING:
     AFTER_IMPORT |= {
         "torch": answer_equal,

@@ -19,7 +19,7 @@ from unittest import mock
 
 from benchmarks.gpu_report import __main__ as report
 from benchmarks.gpu_report import parts, programs, runner
-from fastgru.tuning.isolation import Outcome
+from fastgru.checking.isolation import Outcome
 from tests import card
 
 WORKERS = runner.workers_for(cores=16, card_bytes=79 << 30)

@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import fastgru
-from fastgru.dispatch import cache, check
+from fastgru.checking import first_use
+from fastgru.dispatch import cache
 from tests import card
 from tests.card.scripts import SCRIPTS
 
@@ -19,8 +20,8 @@ from tests.card.scripts import SCRIPTS
 @pytest.fixture(autouse=True)
 def as_a_new_process():
     def forget():
-        check.verdicts.clear()
-        check.warned.clear()
+        first_use.verdicts.clear()
+        first_use.warned.clear()
         cache.forget()
 
     forget()
@@ -70,7 +71,7 @@ def layer(hidden=512, batch=16):
     ],
 )
 def test_a_wrong_or_stalling_kernel_costs_one_warning(fault, words, monkeypatch, as_a_new_process):
-    monkeypatch.setattr(check, "STALL_SECONDS", 1)
+    monkeypatch.setattr(first_use, "STALL_SECONDS", 1)
     with fault, torch.no_grad(), pytest.warns(match=words) as caught:
         for size in ((512, 16), (512, 3), (400, 16)):
             assert fastgru.explain(*layer(*size)).kernel == "stepped"

@@ -12,13 +12,13 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import fastgru
 from fastgru import dispatch
-from fastgru.dispatch import check
+from fastgru.checking import first_use
 from tests import card
 
 
 @pytest.fixture(autouse=True)
 def unchecked(monkeypatch):
-    monkeypatch.setattr(check, "problem", lambda *_: None)
+    monkeypatch.setattr(first_use, "problem", lambda *_: None)
 
 
 def new(*shape):

@@ -3,7 +3,7 @@ import torch
 
 from fastgru.backends.cuda import driver
 from fastgru.backends.gpu import cublas
-from fastgru.dispatch import check
+from fastgru.checking import first_use
 from tests.dispatch.cards import properties
 from tests.tuning.conftest import tables  # noqa: F401
 
@@ -15,4 +15,4 @@ def cards(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: properties(device)[1:3])
     monkeypatch.setattr(driver, "load", lambda variant, device: None)
     monkeypatch.setattr(cublas, "serves", lambda device: True)
-    monkeypatch.setattr(check, "problem", lambda *_: None)
+    monkeypatch.setattr(first_use, "problem", lambda *_: None)

@@ -4,9 +4,9 @@ import ctypes
 import threading
 from unittest import mock
 
-from fastgru.backends.gpu import registry
-from fastgru.dispatch import card
-from fastgru.dispatch.check import job as real_job
+from fastgru.backends import registry
+from fastgru.backends.gpu import card
+from fastgru.checking.first_use import job as real_job
 
 CARD = card.INTERPRETER._replace(name="a card under test")
 TROUBLES = {

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import fastgru
-from fastgru.backends.gpu import registry
+from fastgru.backends import registry
+from fastgru.backends.gpu import card
 from fastgru.backends.interface import Call, Form, Needs
-from fastgru.dispatch import card, check, gpu
-from fastgru.tuning import checks
-from fastgru.tuning.isolation import Outcome
+from fastgru.checking import comparison, first_use
+from fastgru.checking.isolation import Outcome
+from fastgru.dispatch import gpu
 from tests.backends.cuda.emulation import emulate
 from tests.oracle import assert_close, device_of, double, gradients, pair
 
@@ -24,38 +25,38 @@ CALL = Call(DEVICE, torch.float32, 2, 4, 3, 4, training=True, needs=Needs(True, 
 ENDED = Outcome([{}, {"passed": True}], None, "")
 NOT_STARTED = Outcome([], "exit status 1", "all CUDA-capable devices are busy")
 TIMED_OUT = Outcome([{}], "stopped after 300 s", "")
-real_problem = check.problem
+real_problem = first_use.problem
 
 
 @pytest.fixture(autouse=True)
 def unknown_card(monkeypatch):
     monkeypatch.setattr(card, "identify", lambda device: planted.CARD)
-    monkeypatch.setattr(check, "problem", real_problem)
+    monkeypatch.setattr(first_use, "problem", real_problem)
 
 
 @pytest.fixture
 def child(monkeypatch):
     """Answers in place of the child process."""
-    monkeypatch.setattr(check, "run_job", answers := mock.Mock(return_value=ENDED))
+    monkeypatch.setattr(first_use, "run_job", answers := mock.Mock(return_value=ENDED))
     return answers
 
 
 @pytest.fixture
 def comparisons(monkeypatch):
     """Answers in place of the comparison of numbers."""
-    monkeypatch.setattr(checks, "compare", answers := mock.Mock(return_value={"passed": True}))
+    monkeypatch.setattr(comparison, "compare", answers := mock.Mock(return_value={"passed": True}))
     return answers
 
 
 def as_a_new_process():
-    check.verdicts.clear()
-    check.warned.clear()
+    first_use.verdicts.clear()
+    first_use.warned.clear()
     gpu.reload_tables()
 
 
 def problem(call=CALL, fault=None, tuned=False):
     stack = planted.Faulty(registry.prepare(call, "grid"), fault)
-    return check.problem(call, "grid", stack, tuned)
+    return first_use.problem(call, "grid", stack, tuned)
 
 
 def failures(folder):
@@ -73,7 +74,7 @@ def failures(folder):
 def test_a_planted_fault_costs_one_warning_and_the_result_is_right(
     fault, words, kept, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(check, "job", partial(planted.job, fault))
+    monkeypatch.setattr(first_use, "job", partial(planted.job, fault))
     ours, stock = pair(3, 4, device=DEVICE)
     x = torch.randn(2, 4, 3, device=DEVICE, requires_grad=True)
     state = torch.get_rng_state()
@@ -103,7 +104,7 @@ def test_each_binary_has_its_own_verdict_and_all_share_one_child(child, comparis
         assert (child.call_count, comparisons.call_count) == (1, count)
     as_a_new_process()
     monkeypatch.setattr(card, "triton_version", lambda: "9.9")
-    monkeypatch.setattr(check, "_compiled_by", check._compiled_by.__wrapped__)
+    monkeypatch.setattr(card, "code_digest", card.code_digest.__wrapped__)
     problem()
     assert (child.call_count, comparisons.call_count) == (2, count + 1)
 
@@ -134,7 +135,7 @@ def test_a_check_sees_none_of_the_callers_modes_and_leaves_the_generator():
     state = torch.get_rng_state()
     with torch.inference_mode(), torch.autocast(DEVICE.type), torch.device("meta"):
         stack = registry.prepare(CALL, "stepped")
-        assert check.problem(CALL, "stepped", stack, False) is None
+        assert first_use.problem(CALL, "stepped", stack, False) is None
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -149,21 +150,23 @@ def test_only_the_kernels_own_failure_is_stored(fault, child, tmp_path):
 
 def test_a_kernel_that_does_not_compile_is_passed_over(monkeypatch):
     stack = mock.Mock(programs=mock.Mock(side_effect=RuntimeError("ptxas is missing")))
-    assert "ptxas is missing" in check.problem(CALL, "grid", stack, False)
+    assert "ptxas is missing" in first_use.problem(CALL, "grid", stack, False)
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="the report runs it on a card")
 def test_a_cuda_kernel_passes_under_emulation():
     with emulate():
-        record = checks.examine(CALL._replace(dtype=torch.float16, hidden=32), "cluster")
+        record = comparison.examine(CALL._replace(dtype=torch.float16, hidden=32), "cluster")
     assert record["passed"], record
 
 
 def test_a_fault_on_one_form_of_input_is_found():
     call = CALL._replace(dtype=torch.float16, needs=None)
     with planted.planted("packed output"):
-        assert checks.compare(call._replace(ragged=True), "grid")["passed"]
-        assert not checks.compare(call._replace(ragged=True, packed_positions=8), "grid")["passed"]
+        assert comparison.compare(call._replace(ragged=True), "grid")["passed"]
+        assert not comparison.compare(call._replace(ragged=True, packed_positions=8), "grid")[
+            "passed"
+        ]
 
 
 @pytest.mark.parametrize(
@@ -174,5 +177,5 @@ def test_a_fault_on_one_form_of_input_is_found():
     ],
 )
 def test_a_sound_kernel_passes_with_the_step_options(changes):
-    record = checks.compare(CALL._replace(ragged=True, **changes), "stepped")
+    record = comparison.compare(CALL._replace(ragged=True, **changes), "stepped")
     assert record["passed"], record

@@ -1,5 +1,6 @@
 """The choice on cards that have no table of their own."""
 
+import json
 import statistics
 import sys
 import threading
@@ -7,8 +8,10 @@ import threading
 import pytest
 import torch
 
+from benchmarks.gpu_report.__main__ import RESULTS
+from benchmarks.gpu_report.parts import table_of
 from fastgru import dispatch
-from fastgru.backends.gpu import registry
+from fastgru.backends import registry
 from fastgru.backends.interface import Call, Form, Kind
 from fastgru.cli import info
 from fastgru.dispatch import gpu, table
@@ -17,7 +20,6 @@ from tests.dispatch.cards import DEVICES
 pytest.importorskip("triton")
 pytestmark = pytest.mark.usefixtures("cards")
 
-H100_TIMES = table.SHIPPED / "sm90.json"
 CALL = Call(DEVICES["A100"], torch.float16, 100, 16, 64, 64, training=True)
 
 
@@ -26,23 +28,22 @@ def chosen(requested="auto", **changes):
     return route.kernel or route.backend
 
 
-@pytest.mark.parametrize("shipped", [True, False], ids=["shipped", "rules alone"])
-@pytest.mark.parametrize("name", ["H200", "H100 PCIe", "A100", "RTX 4090", "RTX 5090"])
-def test_the_choice_is_within_a_tenth_of_the_best_that_fits(name, shipped, monkeypatch, tmp_path):
-    if not shipped:
-        monkeypatch.setattr(table, "SHIPPED", tmp_path)
+def test_the_rules_stay_near_the_best_of_the_h100s_record():
+    """They were fitted to it, so this only guards them against a careless change."""
+    (path,) = RESULTS.glob("gpu-report_*h100*.json")
+    results = json.loads(path.read_text())["results"]
+    results = {name: result for name, result in results.items() if "resident" not in name}  # gone
+    times = table_of(results, path, DEVICES["H100"]).entries
     slowdowns = []
-    for call, entry in table.read(H100_TIMES, DEVICES[name]).entries.items():
-        fitting = [
-            k for k in registry.KERNELS if k in entry.seconds and not registry.problem(call, k)
+    for call, seconds in times.items():
+        allowed = [
+            k for k in registry.KERNELS if k in seconds and not registry.loses_range(call, k)
         ]
-        best = min(entry.seconds[each] for each in (*fitting, table.CUDNN))
+        best = min(seconds[each] for each in (*allowed, table.CUDNN))
         kernel = gpu.choose(call, "auto").route.kernel or table.CUDNN
-        assert kernel in (*fitting, table.CUDNN, "cluster")
-        # At sizes that `cluster` has gained since, it counts as the best of the others.
-        slowdowns.append(entry.seconds.get(kernel, best) / best)
+        slowdowns.append(seconds[kernel] / best)
     assert len(slowdowns) == 546
-    assert statistics.mean(slowdowns) <= 1.1
+    assert statistics.mean(slowdowns) <= 1.05
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
@@ -104,4 +105,4 @@ def test_a_forced_kernel_stays_in_its_thread():
 
 def test_info_names_each_kernel_and_the_table():
     text = info.describe_gpu(DEVICES["H200"])
-    assert "NVIDIA H200, sm_90" in text and "cluster: usable" in text and str(H100_TIMES) in text
+    assert "NVIDIA H200, sm_90" in text and "cluster: usable" in text and "rules decide" in text

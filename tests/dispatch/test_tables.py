@@ -1,13 +1,12 @@
-"""What shipped tables and the user's own make of the choice."""
+"""What the user's table makes of the choice."""
 
-import json
-import shutil
 import warnings
 
 import pytest
 import torch
 
-from fastgru.backends.gpu import registry
+from fastgru.backends import registry
+from fastgru.backends.gpu import card
 from fastgru.backends.interface import Call
 from fastgru.dispatch import gpu, table
 from tests.dispatch.cards import DEVICES
@@ -17,17 +16,6 @@ pytestmark = pytest.mark.usefixtures("cards")
 
 CALL = Call(DEVICES["A100"], torch.float16, 100, 16, 256, 256, training=True)
 
-# As the first release's `tune` wrote it.
-FORMAT_2 = """{"identity": {"format": 2, "card": "NVIDIA A100-SXM4-80GB", "torch": "2.11",
-"triton": "3.6", "cudnn": 919}, "passed": {"float16": {"resident": true, "stepped": true,
-"grid": true, "rowwise": true, "cluster": false}}, "entries": [
-{"precision": "float16", "training": true, "ragged": false, "steps": 128, "batch": 64,
-"input_size": 256, "hidden": 256, "directions": 1, "layers": 1,
-"seconds": {"cudnn": 0.004, "stepped": 0.001, "grid": 0.002}},
-{"precision": "float16", "training": false, "ragged": false, "steps": 4, "batch": 16,
-"input_size": 32, "hidden": 32, "directions": 1, "layers": 4,
-"seconds": {"cudnn": 0.000164, "resident": 0.000228, "rowwise": 0.000237}}]}"""
-
 
 def chosen(requested="auto", **changes):
     route = gpu.choose(CALL._replace(**changes), requested).route
@@ -35,7 +23,7 @@ def chosen(requested="auto", **changes):
 
 
 def store(call=CALL, passed=(), **seconds):
-    entries = {call: table.Entry(seconds)}
+    entries = {call: seconds}
     table.Table(table.users_path(call.device), {"float16": dict(passed)}, entries).write()
     gpu.reload_tables()
     return table.users_path(call.device)
@@ -74,40 +62,21 @@ def test_a_kernel_that_no_card_has_proven_needs_the_users_own_tune(monkeypatch):
     assert chosen() == "grid"
 
 
-def test_a_shipped_table_serves_its_architecture_until_the_user_has_a_nearer_one():
-    call = Call(DEVICES["H200"], torch.float16, 256, 256, 1024, 1024, training=True)
-    route = gpu.choose(call, "auto").route
-    assert route.kernel == "grid" and "sm90.json" in route.reason
-    store(call._replace(steps=128), cudnn=1, grid=2, stepped=2)
-    assert gpu.choose(call, "auto").route.backend == "torch"
-    assert "sm90.json" in gpu.choose(call._replace(hidden=512), "auto").route.reason
-
-
 def test_a_kernel_that_a_table_does_not_know_keeps_its_place():
     store(CALL._replace(device=DEVICES["H200"]), cudnn=3, grid=2, stepped=1)
     assert chosen(device=DEVICES["H200"]) == "cluster"
 
 
-def test_a_table_of_the_first_release_opens_whole(tables):
-    tables.mkdir()
-    (tables / "nvidia-a100-sxm4-80gb_torch-2.11.json").write_text(FORMAT_2)
+def test_a_table_of_other_code_is_ignored_without_a_word(monkeypatch):
+    store(passed={"grid": False}, cudnn=3, grid=2, stepped=1)
+    monkeypatch.setattr(card, "code_digest", lambda: "newer")
     with warnings.catch_warnings(action="error"):
-        (found,) = table.find(CALL.device)
-    stored = json.loads(FORMAT_2)
-    assert found.passed == stored["passed"]
-    assert [entry.seconds for entry in found.entries.values()] == [
-        row["seconds"] for row in stored["entries"]
-    ]
-    found.write()
-    assert table.read(found.path, CALL.device) == found
-    assert chosen(steps=128, batch=64) == "stepped"
-    # There the slower host of that release decided, which says nothing of today's.
-    assert chosen(steps=4, input_size=32, hidden=32, layers=4, training=False) == "rowwise"
+        assert chosen() == "grid"
 
 
 def test_calls_of_about_one_size_share_one_search(monkeypatch):
     searches = []
-    monkeypatch.setattr(table, "nearest", searches.append)
+    monkeypatch.setattr(table.Table, "nearest", lambda _, call: searches.append(call))
     for steps in range(64, 128):
         assert chosen(batch=steps, ragged=True, packed_positions=9 * steps) == "grid"
     assert len(searches) == 4
@@ -116,8 +85,7 @@ def test_calls_of_about_one_size_share_one_search(monkeypatch):
 def test_the_choice_does_not_ask_for_cudnns_version(monkeypatch, tables):
     """PyTorch raises there if the library is mismatched, even where the user has disabled it."""
     monkeypatch.setattr(torch.backends.cudnn, "version", lambda: pytest.fail("it was asked"))
-    tables.mkdir()
-    shutil.copy(table.SHIPPED / "sm90.json", table.users_path(CALL.device))
+    store(cudnn=3, grid=1)
     assert chosen() == "grid"
 
 
@@ -128,7 +96,6 @@ def test_the_choice_does_not_ask_for_cudnns_version(monkeypatch, tables):
         lambda text: "[]",
         lambda text: text.replace('"stepped": 1', '"stepped": "fast"'),
         lambda text: text.replace('"hidden": 256', '"hidden": 0'),
-        lambda text: text.replace('"format": 3', '"format": 4'),
     ],
 )
 def test_a_bad_table_is_ignored_with_one_message(spoil):

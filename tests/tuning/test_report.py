@@ -11,7 +11,7 @@ import torch
 import fastgru
 from benchmarks.gpu_report import __main__ as report_command
 from benchmarks.gpu_report import cases, page, parts, runner, speed, targets
-from fastgru.tuning.isolation import Outcome
+from fastgru.checking.isolation import Outcome
 from fastgru.tuning.workloads import Case
 
 pytest.importorskip("triton")

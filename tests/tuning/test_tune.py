@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from fastgru.__main__ import main
+from fastgru.checking.isolation import Outcome, attempt, run_job
 from fastgru.dispatch import table
 from fastgru.tuning import measuring
-from fastgru.tuning.isolation import Outcome, attempt, run_job
 from fastgru.tuning.workloads import Case
 from tests.tuning import jobs
 
@@ -57,21 +57,21 @@ def test_only_a_kernel_that_passed_everything_joins_those_timed_before(outcomes,
     measuring.enter(found, "stepped", "float16", CPU, outcomes)
     assert found.passed["float16"].get("stepped") is passed
     seconds = {"cudnn": 4, "grid": 2} | ({"stepped": 3} if passed else {})
-    assert [entry.seconds for entry in found.entries.values()] == [seconds] * 2
+    assert list(found.entries.values()) == [seconds] * 2
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off")
 def test_tune_merges_into_the_table_that_auto_finds(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(measuring, "short_stacks", lambda *sizes: [])  # slow in the interpreter
-    before = {CASE.call("float32", CPU): table.Entry({"cudnn": 2, "grid": 1}, dated=True)}
+    before = {CASE.call("float32", CPU): {"cudnn": 2, "grid": 1}}
     table.Table(table.users_path(CPU), {"float32": {"grid": False}}, before).write()
     sizes = ["--hidden", "4", "--batch", "2", "--steps", "1"]
     assert main(["tune", "--device=cpu", "--precision=float32", "--kernel=stepped", *sizes]) == 0
-    (found,) = table.find(CPU)
+    found = table.find(CPU)
     assert found.passed == {"float32": {"grid": False, "stepped": True}}
     new = [entry for call, entry in found.entries.items() if before.get(call) != entry]
-    assert [set(entry.seconds) for entry in new] == [{"cudnn", "stepped"}] * 4
+    assert [set(entry) for entry in new] == [{"cudnn", "stepped"}] * 4
     assert len(found.entries) == 5
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from fastgru import caches
 from fastgru.backends.cuda import arguments
 from fastgru.backends.cuda.variants import KernelError, Variant
+from fastgru.backends.gpu.card import cuda_sources
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
@@ -22,14 +23,11 @@ class Compiled(NamedTuple):
 
 @functools.cache
 def sources() -> Mapping[str, str]:
-    """The kernels' files by name, from inside an installed package or beside a checkout's."""
-    package = Path(__file__).resolve().parents[2]
-    for root in (package / "csrc", package.parent / "csrc"):
-        if (root / "cuda").is_dir():
-            paths = [root / "gates.h", *sorted((root / "cuda").glob("*.cu*"))]
-            files = {path.name: path.read_text(encoding="utf-8") for path in paths}
-            return files | {"arguments.cuh": arguments.header()}
-    raise KernelError(f"the CUDA sources are missing from {package / 'csrc'}")
+    """The kernels' files by name."""
+    if not (paths := cuda_sources()):
+        raise KernelError("the CUDA sources are missing from this installation")
+    files = {path.name: path.read_text(encoding="utf-8") for path in paths}
+    return files | {"arguments.cuh": arguments.header()}
 
 
 def cubin(variant: Variant, arch: int) -> bytes:

@@ -10,30 +10,21 @@ import torch
 
 from fastgru import _torch
 from fastgru.backends.cuda import compiler
-from fastgru.backends.cuda.variants import Card, KernelError, Variant
+from fastgru.backends.cuda.variants import KernelError, Variant
+from fastgru.backends.gpu.card import Card, identify
 
 
-@functools.cache
-def architecture(device: torch.device) -> int:
-    """The card's compute capability: 90 for sm_90."""
+def card(device: torch.device) -> Card:
     if device.type != "cuda" or torch.version.hip:
         raise KernelError(f"the CUDA kernels need an NVIDIA GPU, and the input is on {device}")
-    major, minor = torch.cuda.get_device_capability(device)
-    return 10 * major + minor
+    return identify(device)
 
 
-@functools.cache
-def card(device: torch.device) -> Card:
-    arch = architecture(device)
-    found: Any = torch.cuda.get_device_properties(device)
-    return Card(arch, found.multi_processor_count, found.shared_memory_per_block_optin)
-
-
-class Kernel:
+class LoadedKernel:
     """A variant on one card. It is never unloaded, as a captured graph may still launch it."""
 
     def __init__(self, variant: Variant, device: torch.device) -> None:
-        code = compiler.cubin(variant, architecture(device))
+        code = compiler.cubin(variant, card(device).arch)
         self._variant = variant
         self._index = torch.cuda.current_device() if device.index is None else device.index
         self._shared_bytes = variant.dynamic_shared_bytes
@@ -95,17 +86,17 @@ class Kernel:
         return _call("cuOccupancyMaxActiveClusters", self._function, config)
 
 
-def load(variant: Variant, device: torch.device) -> Kernel:
+def load(variant: Variant, device: torch.device) -> LoadedKernel:
     if isinstance(kernel := _kernel_or_reason(variant, device), str):
         raise KernelError(kernel)
     return kernel
 
 
 @functools.cache
-def _kernel_or_reason(variant: Variant, device: torch.device) -> Kernel | str:
+def _kernel_or_reason(variant: Variant, device: torch.device) -> LoadedKernel | str:
     """A refusal is kept too, or each new shape would compile and load the variant again."""
     try:
-        return Kernel(variant, device)
+        return LoadedKernel(variant, device)
     except KernelError as error:
         if "OUT_OF_MEMORY" in str(error):  # this may pass
             raise

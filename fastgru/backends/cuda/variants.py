@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from fastgru.backends.gpu.card import Card
 from fastgru.backends.interface import PLAIN, Call, Form
 
 FORMATS = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "tf32"}
@@ -79,12 +80,6 @@ class Variant(NamedTuple):
         ]
 
 
-class Card(NamedTuple):
-    arch: int  # 90 for sm_90
-    multiprocessors: int
-    shared_bytes: int  # the most that a block may ask for
-
-
 class Geometry(NamedTuple):
     """How one layer's pass is launched."""
 
@@ -127,7 +122,7 @@ def max_hidden(kernel: str, card: Card) -> int:
         return ROWWISE_HIDDEN
     if kernel == "cluster":
         return 128 if card.arch < CLUSTER_ARCH else 512
-    return min(_PERSISTENT_HIDDEN, 2 * _TILE_UNITS * card.multiprocessors)
+    return min(_PERSISTENT_HIDDEN, 2 * _TILE_UNITS * card.processors)
 
 
 def _rowwise(variant: Variant, call: Call, card: Card) -> Geometry:
@@ -181,7 +176,7 @@ def _persistent(variant: Variant, call: Call, card: Card) -> Geometry:
             source: _placed(variant._replace(source=source, units=units), card)
             for source in ("persistent_forward", "persistent_backward")
         }
-        groups = card.multiprocessors // math.ceil(call.hidden / units)
+        groups = card.processors // math.ceil(call.hidden / units)
         if groups and all(placed.row_tiles for placed in passes.values()):
             turns = math.ceil(batch_tiles * call.directions / groups)
             options.append((turns, units, groups, passes[variant.source]))

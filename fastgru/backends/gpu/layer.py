@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from fastgru.backends.gpu.program import NULL, Pointer, Program
-from fastgru.backends.gpu.sizes import Size
 from fastgru.backends.interface import Call, Form
+from fastgru.backends.sizes import Size
 
 
 class Saved(enum.IntEnum):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastgru import _torch
-from fastgru.backends.gpu.sizes import Size, ceil_div, evaluator
+from fastgru.backends.sizes import Size, ceil_div, evaluator
 
 # The index of an address in a call's list of them: first those of tensors, and from the end those
 # within tensors.

@@ -17,7 +17,6 @@ from fastgru.backends.gpu.layer import (
     saved_slots,
 )
 from fastgru.backends.gpu.program import NULL, Pointer, Program
-from fastgru.backends.gpu.sizes import POSITIONS, STEPS
 from fastgru.backends.interface import (
     NO_MULTIPLIERS,
     Call,
@@ -27,6 +26,7 @@ from fastgru.backends.interface import (
     Needs,
     Results,
 )
+from fastgru.backends.sizes import POSITIONS, STEPS
 
 
 class Varies(NamedTuple):

@@ -18,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from fastgru.backends.gpu.program import Late, Pointer, Program, Tensors
-from fastgru.backends.gpu.sizes import Size
+from fastgru.backends.sizes import Size
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 

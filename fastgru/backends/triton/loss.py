@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fastgru.backends.gpu.program import NULL, Program
-from fastgru.backends.gpu.sizes import POSITIONS, STEPS, ceil_div
 from fastgru.backends.loss_interface import Targets, new_layer_gradients, stats_size
+from fastgru.backends.sizes import POSITIONS, STEPS, ceil_div
 from fastgru.backends.torch import loss as stock_loss
 from fastgru.backends.triton import loss_kernels
 from fastgru.backends.triton.launch import INTERPRETED, Kernel

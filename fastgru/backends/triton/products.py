@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import torch
 
-from fastgru.backends.gpu import cublas
+from fastgru.backends.gpu import card, cublas
 from fastgru.backends.gpu.layer import WEIGHTS, Layer, by_name
 from fastgru.backends.gpu.program import NULL, Program
-from fastgru.backends.gpu.sizes import Count, ceil_div
 from fastgru.backends.interface import Call, on_tensor_cores
+from fastgru.backends.sizes import Count, ceil_div
 from fastgru.backends.triton import product_kernels, tiles
 from fastgru.backends.triton.launch import Kernel
 from fastgru.backends.triton.tiles import padded
@@ -94,7 +94,7 @@ def weight_gradients(program: Program, call: Call, layer: Layer) -> None:
         return
 
     programs = (of_input + of_hidden) * row_tiles * directions
-    room = 2 * tiles.card_of(call.device).processors // programs
+    room = 2 * card.identify(call.device).processors // programs
     most_spans = max(1, min(most_spans, room))
     span = ceil_div(layer.positions, most_spans * blocks.depth) * blocks.depth
     spans, size = ceil_div(layer.positions, span), 3 * hidden * (features + hidden + 2)
@@ -115,7 +115,7 @@ def _blocks(call: Call, rows: int, columns: int, depth: int, copies: int = 1) ->
         return Blocks(64, min(64, padded(columns)), 16, tf32=False)
     depth = min(128 // call.dtype.itemsize, padded(depth))
     large = Blocks(128, min(128, padded(columns)), depth, tf32=call.dtype == torch.float32)
-    if large.needed(rows, columns) * copies >= tiles.card_of(call.device).processors:
+    if large.needed(rows, columns) * copies >= card.identify(call.device).processors:
         return large
     return large._replace(rows=64, columns=min(64, large.columns))
 
@@ -125,10 +125,10 @@ def _widens(device: torch.device, blocks: Blocks, features: int, hidden: int, co
 
     In TF32 the left operand passes through registers, which a wider right one repays.
     """
-    card = tiles.card_of(device)
-    fits = tiles.STAGES * (128 + 256) * blocks.depth * 4 <= card.shared_bytes * 2 // 3
+    limits = card.identify(device)
+    fits = tiles.STAGES * (128 + 256) * blocks.depth * 4 <= limits.shared_bytes * 2 // 3
     whole_vectors = features % 4 == hidden % 4 == 0
-    return blocks.tf32 and fits and whole_vectors and count >= card.processors
+    return blocks.tf32 and fits and whole_vectors and count >= limits.processors
 
 
 @functools.cache

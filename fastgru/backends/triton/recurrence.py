@@ -6,10 +6,11 @@ import math
 import torch
 from torch import Tensor
 
+from fastgru.backends.gpu import card
 from fastgru.backends.gpu.layer import Layer
 from fastgru.backends.gpu.program import NULL, Program
-from fastgru.backends.gpu.sizes import STEPS, Size
 from fastgru.backends.interface import Call, Form
+from fastgru.backends.sizes import STEPS, Size
 from fastgru.backends.triton import stepped, tiles
 from fastgru.backends.triton.barrier import COUNTER_STRIDE
 from fastgru.backends.triton.launch import INTERPRETED, Kernel
@@ -26,7 +27,7 @@ def problem(call: Call, kernel: str) -> str | None:
     # One program fits on each multiprocessor whatever its registers and shared memory.
     if (
         kernel == "grid"
-        and math.prod(_tiling(call, True)[1]) > tiles.card_of(call.device).processors
+        and math.prod(_tiling(call, True)[1]) > card.identify(call.device).processors
     ):
         return "the grid kernel would need more programs than the card runs at once"
     return None
@@ -90,8 +91,10 @@ def _transpose(out: Tensor, gates: Tensor) -> None:
 
 
 def _tiling(call: Call, forward: bool) -> tuple[tiles.Tiling, tuple[int, int, int]]:
-    card, sizes = tiles.card_of(call.device), (call.batch, call.hidden, call.directions)
-    tiling = tiles.stepped_tiling(card, call.dtype, call.tf32, *sizes, forward)
+    sizes = (call.batch, call.hidden, call.directions)
+    tiling = tiles.stepped_tiling(
+        card.identify(call.device), call.dtype, call.tf32, *sizes, forward
+    )
     return tiling, tiling.grid(*sizes)
 
 

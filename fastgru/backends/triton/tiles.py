@@ -1,19 +1,15 @@
 """How the recurrent kernels cut up a call, given the card. The choices are a small fixed set."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from fastgru.backends.gpu.sizes import ceil_div
+from fastgru.backends.gpu.card import Card
 from fastgru.backends.interface import on_tensor_cores
+from fastgru.backends.sizes import ceil_div
 
 STAGES = 3  # of a pipelined product's operands in shared memory
-
-
-class Card(NamedTuple):
-    processors: int
-    shared_bytes: int  # the most that one program may use
 
 
 class Tiling(NamedTuple):
@@ -27,7 +23,6 @@ class Tiling(NamedTuple):
         return ceil_div(batch, self.rows), ceil_div(hidden, self.units), directions
 
 
-INTERPRETER = Card(processors=8, shared_bytes=227 * 1024)
 STEPPED_TILES = ((16, 16), (16, 32), (32, 16), (64, 16), (32, 32), (64, 32), (64, 64))
 _FORWARD_ONLY = (64, 16)  # backward reads three gates of each row, and does better with fewer rows
 
@@ -35,14 +30,6 @@ WARP_GROUP_ROWS = 64  # from here on four warps share one product, read from sha
 
 _SHORTEST_DOT = 16
 _OPERAND_REGISTER_BYTES = 128 * 1024  # half of a multiprocessor's registers
-
-
-@functools.cache
-def card_of(device: torch.device) -> Card:
-    if device.type != "cuda":
-        return INTERPRETER
-    properties: Any = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.shared_memory_per_block_optin)
 
 
 def padded(size: int) -> int:

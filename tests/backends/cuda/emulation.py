@@ -10,7 +10,8 @@ from pathlib import Path
 from unittest import mock
 
 from fastgru.backends.cuda import arguments, compiler, driver
-from fastgru.backends.cuda.variants import RING_SLOTS, Card, geometry
+from fastgru.backends.cuda.variants import RING_SLOTS, geometry
+from fastgru.backends.gpu.card import Card
 from fastgru.backends.interface import Call
 from fastgru.dispatch import gpu
 
@@ -127,7 +128,7 @@ def _extents(variant, grid, fields):
         call = Call(None, variant.dtype, steps, batch, 1, hidden, directions, tf32=True, form=form)
         card = driver.card(None)
         extents["exchange"] = geometry(*variant.source.split("_"), call, card).exchange_bytes
-        assert grid[0] * grid[1] <= card.multiprocessors
+        assert grid[0] * grid[1] <= card.processors
     return extents | {"offsets": 8 * steps, "lengths": 8 * batch, "reset": positions}
 
 

@@ -92,7 +92,7 @@ def test_arguments_may_start_at_any_element(kernel):
     ids=str,
 )
 def test_a_small_card_takes_rows_in_turns(case, multiprocessors, sanitizer, units, grid, rows):
-    card, directions = CARDS[80]._replace(multiprocessors=multiprocessors), 1 + bool(case.options)
+    card, directions = CARDS[80]._replace(processors=multiprocessors), 1 + bool(case.options)
     call = Call(None, case.dtype, case.steps, case.batch, 1, case.hidden, directions, tf32=True)
     found = geometry("persistent", "forward", call, card)
     assert (found.variant.units, found.grid, found.rows) == (units, grid, rows)

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import fastgru
-from fastgru.backends.gpu import cublas, registry
+from fastgru.backends import registry
+from fastgru.backends.gpu import cublas
 from fastgru.backends.interface import NO_MULTIPLIERS, Call, Form, Layout, Needs
 from fastgru.backends.torch import reference
 from tests.backends.cuda.emulation import emulate

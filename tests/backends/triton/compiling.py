@@ -18,17 +18,18 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from fastgru.backends import registry
 from fastgru.backends import triton as backend
-from fastgru.backends.gpu import registry
+from fastgru.backends.gpu import card as cards
 from fastgru.backends.interface import NO_MULTIPLIERS, PLAIN, Call, Form, Layout, Needs
 from fastgru.backends.loss_interface import Targets
-from fastgru.backends.triton import launch, loss, tiles
+from fastgru.backends.triton import launch, loss
 
 CARDS = {
-    80: tiles.Card(108, 163 * 1024),
-    89: tiles.Card(128, 99 * 1024),
-    90: tiles.Card(132, 227 * 1024),
-    100: tiles.Card(148, 227 * 1024),
+    80: cards.Card(80, 108, 163 * 1024),
+    89: cards.Card(89, 128, 99 * 1024),
+    90: cards.Card(90, 132, 227 * 1024),
+    100: cards.Card(100, 148, 227 * 1024),
 }
 PRECISIONS = {
     "bfloat16": (torch.bfloat16, False),
@@ -177,7 +178,7 @@ def compile_for(arch, run, report):
             assert record["tensor_memory"] <= TENSOR_MEMORY_COLUMNS, record
 
     launch.Kernel.add = compile_launch
-    tiles.card_of = lambda device: card
+    cards.identify = lambda device: card
     run(arch)
 
 

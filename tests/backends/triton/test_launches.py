@@ -8,8 +8,9 @@ from unittest import mock
 import pytest
 import torch
 
-from fastgru.backends.gpu.sizes import evaluator
-from fastgru.backends.triton import launch, loss, recurrence, tiles
+from fastgru.backends.gpu import card
+from fastgru.backends.sizes import evaluator
+from fastgru.backends.triton import launch, loss, recurrence
 from tests.backends.triton.compiling import CARDS, run_layer, run_loss
 
 STEPS = 10
@@ -24,7 +25,7 @@ def launches(monkeypatch):
         made.extend([(kernel, grid)] * evaluator((turns or 1,))(STEPS, 0)[0])
 
     monkeypatch.setattr(launch.Kernel, "add", record)
-    monkeypatch.setattr(tiles, "card_of", lambda _: CARDS[90])
+    monkeypatch.setattr(card, "identify", lambda _: CARDS[90])
     monkeypatch.setattr(recurrence, "programs_can_meet", lambda _: True)
     return made
 
@@ -54,7 +55,7 @@ def test_steps_and_batch_need_only_a_fixed_set_of_binaries(launches, kernel, til
 @pytest.mark.parametrize("arch", CARDS)
 @pytest.mark.parametrize(("precision", "hidden"), [("tf32", 1024), ("bfloat16", 2048)])
 def test_a_cooperative_grid_is_resident(launches, monkeypatch, arch, precision, hidden):
-    monkeypatch.setattr(tiles, "card_of", lambda _: CARDS[arch])
+    monkeypatch.setattr(card, "identify", lambda _: CARDS[arch])
     for batch in (1, 16, 64, 1000):
         run_layer("grid", precision, batch, hidden, 2)
     grids = [grid for kernel, grid in launches if kernel.options.get("launch_cooperative_grid")]

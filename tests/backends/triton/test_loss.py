@@ -6,8 +6,8 @@ import torch.nn.functional as F
 
 from fastgru.backends import triton as backend
 from fastgru.backends.loss_interface import Targets
+from fastgru.checking.comparison import relative_error
 from fastgru.loss import check
-from fastgru.tuning.checks import relative_error
 from tests.backends.triton.test_recurrence import DEVICE, interpreted
 
 

@@ -11,12 +11,13 @@ from triton.runtime import interpreter
 
 import fastgru
 from benchmarks.gpu_report.checks import accuracy
+from fastgru.backends import registry
 from fastgru.backends import triton as backend
-from fastgru.backends.gpu import registry
+from fastgru.backends.gpu import card
 from fastgru.backends.interface import NO_MULTIPLIERS, Call, Layout, Needs
 from fastgru.backends.triton import barrier, products, recurrence, tiles
+from fastgru.checking.comparison import relative_error
 from fastgru.dispatch import gpu
-from fastgru.tuning.checks import relative_error
 from fastgru.tuning.workloads import Case, Workload, running
 from tests import oracle
 
@@ -105,7 +106,7 @@ def test_backward_on_transposed_weights(monkeypatch):
 @pytest.mark.parametrize("bias", [True, False])
 def test_weight_gradients_summed_in_spans(bias, monkeypatch):
     monkeypatch.setattr(products, "SHORTEST_SPAN", 16)
-    monkeypatch.setattr(tiles, "card_of", lambda _: tiles.Card(64, 99 * 1024))
+    monkeypatch.setattr(card, "identify", lambda _: card.Card(80, 64, 99 * 1024))
     assert_accurate("stepped", Case(9, 8, 70, 5, 2, "padded", bias=bias))
 
 

@@ -1,7 +1,6 @@
 """The GPU kernels, and which calls each can serve. Importing this loads no Triton."""
 
 import functools
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from fastgru.backends.interface import Call
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
-class Kernel(NamedTuple):
+class Traits(NamedTuple):
     backend: str  # launches it, and knows which sizes and cards it fits
     blocks_wait: bool  # on each other, so that only a check on the card can vouch for it
     reset_before: bool = False  # it serves every `Form`, not only those with `reset_after`
@@ -23,11 +22,11 @@ class Kernel(NamedTuple):
 
 # From the fastest where it fits to the one that fits everywhere.
 KERNELS = {
-    "rowwise": Kernel("cuda", blocks_wait=False),
-    "cluster": Kernel("cuda", blocks_wait=True),
-    "persistent": Kernel("cuda", blocks_wait=True, proven=False),
-    "grid": Kernel("triton", blocks_wait=True, reset_before=True),
-    "stepped": Kernel("triton", blocks_wait=False, reset_before=True),
+    "rowwise": Traits("cuda", blocks_wait=False),
+    "cluster": Traits("cuda", blocks_wait=True),
+    "persistent": Traits("cuda", blocks_wait=True, proven=False),
+    "grid": Traits("triton", blocks_wait=True, reset_before=True),
+    "stepped": Traits("triton", blocks_wait=False, reset_before=True),
 }
 
 
@@ -54,7 +53,9 @@ def loses_range(call: Call, name: str) -> bool:
 def prepare(call: Call, name: str) -> Stack:
     products = cublas if triton_problem(call.device) else backends.load("triton")
     return Stack(
-        call, partial(backends.load(KERNELS[name].backend).Recurrence, kernel=name), products
+        call,
+        functools.partial(backends.load(KERNELS[name].backend).Recurrence, kernel=name),
+        products,
     )
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgru.backends.gpu import registry
+from fastgru.backends import registry
 from fastgru.backends.interface import Call, Layout, Multipliers, Needs, on_tensor_cores
 from fastgru.backends.torch import reference
-from fastgru.tuning.isolation import Record
+from fastgru.checking.isolation import Record
 
 FLOAT32_LIMIT = 1e-5
 _ROUNDINGS = 4  # times a low precision's epsilon; sound kernels have stayed below 1

@@ -18,12 +18,13 @@ from pathlib import Path
 import torch
 
 from fastgru import caches
-from fastgru.backends.gpu import registry
+from fastgru.backends import registry
+from fastgru.backends.cuda import compiler
+from fastgru.backends.gpu import card
 from fastgru.backends.gpu.stack import Stack
 from fastgru.backends.interface import Call, Needs
-from fastgru.dispatch import card
-from fastgru.tuning import checks
-from fastgru.tuning.isolation import Record, attempt, run_job
+from fastgru.checking import comparison
+from fastgru.checking.isolation import Record, attempt, run_job
 
 CAPTURING = "a kernel cannot have its first check while a CUDA graph is captured"
 STALL_SECONDS = 30  # for a few steps of a kernel that is compiled already
@@ -52,7 +53,7 @@ def problem(call: Call, kernel: str, stack: Stack, tuned: bool) -> str | None:
     # A binary takes other branches for each kind of input, and for one row, one tile or several.
     kinds = (call.ragged, call.packed_positions is None, call.batch > 1, call.batch > _TILE_ROWS)
     layer = (call.dtype, call.tf32, call.input_size, call.hidden, call.directions, call.bias)
-    compare = functools.partial(in_thread, call.device, checks.compare, call, kernel)
+    compare = functools.partial(in_thread, call.device, comparison.compare, call, kernel)
     return verdict(call.device, kernel, (*binaries, *kinds, *layer), compare)
 
 
@@ -95,8 +96,8 @@ def job(call: Call, kernel: str, expected: card.Card, seconds: float) -> Iterato
     if card.identify(call.device) != expected:  # the caller may have changed the visible cards
         return
     yield {}
-    call = checks.with_backward(call._replace(layers=1), kernel, Needs(False, True, False))
-    trial = checks.Trial(call, kernel, all_operands=True)
+    call = comparison.with_backward(call._replace(layers=1), kernel, Needs(False, True, False))
+    trial = comparison.Trial(call, kernel, all_operands=True)
 
     def run_to_the_end() -> Record:
         trial.run()[-1].cpu()
@@ -159,13 +160,6 @@ def _in_turn(path: Path) -> contextlib.ExitStack:
     return held
 
 
-@functools.cache
-def _compiled_by(kernel: str) -> str:
-    """A digest of the compilers' versions and of all that they are given."""
-    files = sorted((Path(__file__).parents[1] / "backends").rglob("*.py"))
-    parts: list[object] = [torch.__version__, card.triton_version(), *map(Path.read_bytes, files)]
-    if kernel in registry.KERNELS and registry.KERNELS[kernel].backend == "cuda":
-        from fastgru.backends.cuda import compiler
-
-        parts += [compiler.version(), compiler.sources()]
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+def _compiled_by(kernel: str) -> object:
+    by_nvrtc = kernel in registry.KERNELS and registry.KERNELS[kernel].backend == "cuda"
+    return card.code_digest(), by_nvrtc and compiler.version()
