@@ -52,9 +52,9 @@ def test_frozen(measure, benchmark, request, shape, threads, contender):
     work = contenders.workload(shape, ours=False)
     call = (CONTENDERS | OTHER_DTYPES)[contender](work)
     notes = {"shape": shape._asdict(), "threads": threads}
-    results = measure(call, "frozen", f"{shape.name}, {threads}", contender, **notes)
-    error = contenders.state_error(shape, work, results, exported=contender == "ONNX Runtime")
+    error = contenders.state_error(shape, work, call(), exported=contender == "ONNX Runtime")
     assert error < 0.2
+    measure(call, "frozen", f"{shape.name}, {threads}", contender, **notes)
     benchmark.extra_info[f"{contender} error"] = float(f"{error:.3g}")
     if is_streamed(shape):
         benchmark.extra_info[f"{contender} p99"] = percentile_99(call)

@@ -39,8 +39,8 @@ def test_inference(measure, shape, contender):
     work = contenders.workload(shape, ours=contender == "fastgru")
     with torch.no_grad():
         call = PEERS.get(contender, contenders.inference)(work)
-        results = measure(call, "inference", shape.name, contender, **describe(shape, work))
-    assert contenders.state_error(shape, work, results, exported=contender in PEERS) < 1e-3
+        assert contenders.state_error(shape, work, call(), exported=contender in PEERS) < 1e-3
+        measure(call, "inference", shape.name, contender, **describe(shape, work))
 
 
 @pytest.mark.parametrize("contender", ["fastgru", "stock"])

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -12,10 +13,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 import fastgru
+from benchmarks.lengths import draw_lengths, pack
 from benchmarks.shapes import Shape
 from fastgru.tuning.workloads import Workload
 
 Call = Callable[[], Any]
+_DRAWS = 200  # more batches than a timing has calls
 
 
 def workload(shape: Shape, ours: bool, dtype: torch.dtype = torch.float32) -> Workload:
@@ -23,32 +26,56 @@ def workload(shape: Shape, ours: bool, dtype: torch.dtype = torch.float32) -> Wo
     return Workload(case, dtype, torch.device("cpu")).variant(ours)
 
 
-def inference(work: Workload) -> partial[Any]:
+def _in_turn(calls: list[Call]) -> Call:
+    turns = itertools.cycle(calls)
+    return calls[0] if len(calls) == 1 else lambda: next(turns)()
+
+
+def _lengths(work: Workload) -> Tensor:
+    """Those of each call: the workload's own, and then the same draws for all contenders."""
+    torch.manual_seed(1)
+    drawn = draw_lengths(_DRAWS, work.case.steps, work.case.batch)
+    drawn[:, 0] = work.case.steps  # an export has a fixed number of steps
+    return torch.cat([work.lengths[None], drawn])
+
+
+def _batches(work: Workload) -> list[tuple[Tensor | PackedSequence, Tensor]]:
+    """Each call's input, and the gradient of its output."""
+    if not work.packing:
+        return [(work.x, work.incoming[0])]
+    most = work.case.steps * work.case.batch
+    x, incoming = (torch.randn(most, t.shape[1], dtype=t.dtype) for t in (work.x, work.incoming[0]))
+    return [(PackedSequence(work.x, *work.packing), work.incoming[0])] + [
+        (PackedSequence(x[:positions].requires_grad_(), *packing), incoming[:positions])
+        for positions, packing in pack(_lengths(work)[1:], x.device)
+    ]
+
+
+def inference(work: Workload, module: nn.Module | None = None) -> Call:
     """To be called without gradients."""
-    x = PackedSequence(work.x, *work.packing) if work.packing else work.x
-    return partial(work.module.eval(), x, work.h0)
+    module = work.module.eval() if module is None else module
+    return _in_turn([partial(module, x, work.h0) for x, _ in _batches(work)])
 
 
 def training(work: Workload) -> Call:
-    forward = inference(work)
-    leaves: list[Any] = [work.x, work.h0, *work.module.train().parameters()]
+    module, leaves = work.module.train(), [work.h0, *work.module.parameters()]
 
-    def call() -> tuple[Tensor, ...]:
-        output, h_n = forward()
-        results = (output.data if work.packing else output, h_n)
-        return torch.autograd.grad(results, leaves, work.incoming)
+    def call(x: Tensor | PackedSequence, incoming: Tensor) -> tuple[Tensor, ...]:
+        output, h_n = module(x, work.h0)
+        output, x = (output.data, x.data) if work.packing else (output, x)
+        return torch.autograd.grad((output, h_n), [x, *leaves], (incoming, work.incoming[1]))
 
-    return call
+    return _in_turn([partial(call, *batch) for batch in _batches(work)])
 
 
 def frozen(work: Workload, dtype: torch.dtype) -> Call:
-    return partial(fastgru.freeze(work.module, dtype), *inference(work).args)
+    return inference(work, fastgru.freeze(work.module, dtype))
 
 
 def quantize_dynamic(work: Workload) -> Call:
     with warnings.catch_warnings(action="ignore"):  # it is deprecated
         model = torch.ao.quantization.quantize_dynamic(nn.Sequential(work.module), {nn.GRU})
-    return partial(model[0], *inference(work).args)
+    return inference(work, model[0])
 
 
 @functools.lru_cache(maxsize=1)
@@ -58,7 +85,7 @@ def _exact_state(shape: Shape) -> Tensor:
 
 
 def state_error(shape: Shape, work: Workload, results: Any, exported: bool) -> float:
-    """The relative error of a contender's h_n, against `nn.GRU` in float32."""
+    """The relative error of the h_n of a contender's first call, against `nn.GRU` in float32."""
     expected = _exact_state(shape)
     if shape.ragged and exported:  # their rows are sorted by length
         expected = expected[:, work.packing[1]]
@@ -77,7 +104,8 @@ class _Padded(nn.Module):
         return pad_packed_sequence(output)[0], h_n
 
 
-def _exported(work: Workload) -> tuple[bytes, dict[str, Any]]:
+def _exported(work: Workload) -> tuple[bytes, list[dict[str, Any]]]:
+    """The model, and the inputs of each call."""
     module: nn.Module = work.module
     inputs: dict[str, Any] = {"x": work.x, "h0": work.h0}
     if work.packing:  # sorted ahead of time, which spares the graph its own sort
@@ -87,22 +115,27 @@ def _exported(work: Workload) -> tuple[bytes, dict[str, Any]]:
     model = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(module, (*inputs.values(),), model, input_names=[*inputs], dynamo=False)
-    return model.getvalue(), {name: tensor.detach().numpy() for name, tensor in inputs.items()}
+    feed = {name: tensor.detach().numpy() for name, tensor in inputs.items()}
+    if not work.packing:
+        return model.getvalue(), [feed]
+    ordered = _lengths(work).sort(descending=True).values.numpy()
+    return model.getvalue(), [feed | {"lengths": lengths} for lengths in ordered]
 
 
 def onnx_runtime(work: Workload) -> Call:
     import onnxruntime
 
-    model, feed = _exported(work)
+    model, feeds = _exported(work)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    return partial(onnxruntime.InferenceSession(model, options).run, None, feed)
+    session = onnxruntime.InferenceSession(model, options)
+    return _in_turn([partial(session.run, None, feed) for feed in feeds])
 
 
 def open_vino(work: Workload) -> Call:
     import openvino
 
-    model, feed = _exported(work)
+    model, feeds = _exported(work)
     core = openvino.Core()
     options = {
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
@@ -111,4 +144,5 @@ def open_vino(work: Workload) -> Call:
         "ENABLE_CPU_PINNING": False,  # pinning would stay on this thread for the next contender
     }
     request = core.compile_model(core.read_model(model), "CPU", options).create_infer_request()
-    return partial(request.infer, feed, share_inputs=True, share_outputs=True)
+    infer = partial(request.infer, share_inputs=True, share_outputs=True)
+    return _in_turn([partial(infer, feed) for feed in feeds])
