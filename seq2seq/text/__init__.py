@@ -19,12 +19,16 @@ MAX_PARAGRAPH = 20_000
 """The most characters in a line that is translated sentence by sentence."""
 
 _NO_TEXT = re.compile("[\0\ud800-\udfff]")
+_LONG_RUN = re.compile(r"([^\w\s]{32})")
 
 
 def clean(sentence: str) -> str:
     # A tab or LF gets here from a parallel file or a quoted cell, and would break a row of output.
     sentence = sentence.strip().replace("\r\n", " ").replace("\n", " ").replace("\t", " ")
-    return unicodedata.normalize("NFC", sentence)
+    if unicodedata.is_normalized("NFC", sentence):
+        return sentence
+    # Ordering a run of combining marks takes quadratic time. No language has runs this long.
+    return "".join(unicodedata.normalize("NFC", part) for part in _LONG_RUN.split(sentence))
 
 
 def is_text(text: str) -> bool:

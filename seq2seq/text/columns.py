@@ -69,8 +69,9 @@ class Columns:
         if part.isdecimal() and len(part) < 10 and int(part) > 0:
             return [int(part) - 1]
         # The last name of a nested field will do, and so will a language for its regions.
-        titles = [f".{title.casefold()}" for title in self.titles]
-        exact = {c for c, title in enumerate(titles) if title.endswith(f".{part.casefold()}")}
+        titles, name = list(enumerate(map(str.casefold, self.titles))), part.casefold()
+        exact = {c for c, title in titles if title == name}
+        exact = exact or {c for c, title in titles if title.endswith(f".{name}")}
         language = (read_name(part) or Name()).language
         alike = {c for c, name in self.names.items() if language and language in name.tags()}
         for found in (exact | alike, exact):
@@ -86,8 +87,8 @@ class Columns:
             if self._tells_sources_apart(column, source, target):
                 first, second = source[0] + 1, target[0] + 1
                 raise InputError(
-                    f"in {self.file}, sources repeat with different targets, and column "
-                    f"{self.label([column])} tells them apart: join it to them with --columns "
+                    f"in {self.file}, sources repeat in column {self.label(source)} with different "
+                    f"targets, and {self.label([column])} tells them apart: join it with --columns "
                     f"{first}+{column + 1},{second}, or ignore it with --columns {first},{second}"
                 )
         if not named:
@@ -108,23 +109,38 @@ class Columns:
         sides: list[Side] = []
         for group in groups.values():  # en-US and en-GB are one side, unless a row has both
             sides += [tuple(group)] if self._never_together(set(group)) else zip(group)
-        if len(sides) > 2:
+        if len(sides) < 2:
+            return None
+        if len(sides) > 2 or self._has_unnamed_side([self.names[side[0]] for side in sides]):
             raise self._refusal("has more than two columns that could be a side")
         sides.sort(key=lambda side: ("source", "", "target").index(self.names[side[0]].role))
-        return (sides[0], sides[1]) if len(sides) == 2 else None
+        return sides[0], sides[1]
+
+    def _has_unnamed_side(self, sides: list[Name]) -> bool:
+        texts = [c for c in self.used if c not in self.names and self._values(c)]
+        texts = [column for column in texts if not self._flaw(column)]
+        if any(name.role for name in sides):  # beside "src", "mt" is hardly Maltese
+            return bool(texts) and any(name.is_code for name in sides)
+        # A first column of text may be a language whose name is unknown, such as "Hanzi".
+        return self.used[0] in texts and not self._could_be_keys(self.used[0])
 
     def _check_first_two(self, first: int, second: int) -> None:
         others = [column for column in self.used[2:] if column in self.filled]
         for column in (first, second):
             if flaw := self._flaw(column):
                 raise self._refusal(f"has a column {column + 1} that holds {flaw}, no sentences")
-        if self.titles and second in self.filled and not all(map(self._flaw, others)):
+        # Without a header, further columns are credits, unless they fit better than the first two.
+        sparse = 2 * len(self._values(second)) < len(self.sample)
+        doubtful = self.titles or sparse or len(self.used) == _MOST_EXAMINED
+        if doubtful and second in self.filled and not all(map(self._flaw, others)):
             raise self._refusal("has more than two columns that could be a side")
-        # Unspaced scripts have no word breaks, and a glossary's sides are as short as each other.
-        keys = _most([v.isascii() and not v.endswith(_SENTENCE_ENDS) for v in self._values(first)])
         phrases = [self._holds_phrases(column) for column in (first, second, *others[:1])]
-        if self.wide and keys and phrases == [False, True, True]:
+        if self.wide and self._could_be_keys(first) and phrases == [False, True, True]:
             raise self._refusal(f"has sentences in two later columns, but not in {first + 1}")
+
+    def _could_be_keys(self, column: int) -> bool:
+        # Unspaced scripts have no word breaks, and a glossary's sides are as short as each other.
+        return _most([v.isascii() and not v.endswith(_SENTENCE_ENDS) for v in self._values(column)])
 
     def _refusal(self, cause: str) -> InputError:
         return InputError(

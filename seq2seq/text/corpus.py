@@ -112,8 +112,7 @@ def checked_pair(pair: Pair) -> Pair:
 
 
 def _add(corpus: Corpus, line: int, source: str, target: str, longest: int) -> None:
-    if max(len(source), len(target)) <= 4 * longest:  # else too long anyway, and slow to normalise
-        source, target = clean(source), clean(target)
+    source, target = clean(source), clean(target)
     if len(source) > longest or len(target) > longest:
         reason = f"longer than {longest:,} characters"
     elif not is_text(source + target):

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from io import BufferedIOBase, BufferedReader, BytesIO
 from pathlib import Path
 from typing import IO
-from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile, ZipInfo
+from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
 from seq2seq.messages import InputError, require
 
 MAX_LINE, MAX_FILE_BYTES = 1_000_000, 1 << 32
 _BASE_BUDGET, _BUDGET_PER_BYTE, _MAX_BUDGET, _CELL_COST = 10_000_000, 500, 1 << 34, 50
-_CHUNK_BYTES = 1 << 17
+_CHUNK_BYTES, _CELLS_PER_MEMBER = 1 << 17, 100
 _NO_CORPUS = re.compile(r"(^|/)([_.]|readme|license|$)[^/]*$", re.I)
 _UNREAD = {".7z", ".arrow", ".docx", ".ods", ".parquet", ".pdf", ".tar", ".tgz", ".xls", ".zip"}
 _OTHER_FORMATS = {
@@ -44,18 +44,28 @@ class Budget:
             )
 
     def read(self, stream: IO[bytes]) -> bytes:
-        """All of a stream. Parsers make a cell at each delimiter or tag, so these are counted."""
+        """All of a stream. Each delimiter, tag or entity costs a parser as much as a cell."""
         content = BytesIO()
         while chunk := stream.read(_CHUNK_BYTES):
-            self.spend(len(chunk) - len(chunk.translate(None, b"\t\n,;<[{")), len(chunk))
+            self.spend(len(chunk) - len(chunk.translate(None, b"\t\n,;<[{&")), len(chunk))
             content.write(chunk)
         return content.getvalue()
 
-    def unzip(self, archive: ZipFile, member: ZipInfo) -> bytes:
-        if member.compress_type not in (ZIP_STORED, ZIP_DEFLATED):  # zipfile cannot bound others
-            raise InputError(f"{self.path} is zipped with another method than deflate: unpack it")
-        with archive.open(member) as stream:
-            return self.read(stream)
+
+class BudgetedZip(ZipFile):
+    """An archive whose members are paid for each time that they are opened."""
+
+    def __init__(self, file: Path | IO[bytes], budget: Budget) -> None:
+        super().__init__(file)
+        self.budget = budget
+
+    def open(self, name: str, *_: object) -> BytesIO:  # type: ignore[override]
+        if self.getinfo(name).compress_type not in (ZIP_STORED, ZIP_DEFLATED):  # others: no bound
+            path = self.budget.path
+            raise InputError(f"{path} is zipped with another method than deflate: unpack it")
+        self.budget.spend(_CELLS_PER_MEMBER)
+        with super().open(name) as stream:
+            return BytesIO(self.budget.read(stream))
 
 
 def line_groups(
@@ -114,19 +124,22 @@ def parsing(name: object, form: str) -> Iterator[None]:
     except (InputError, ModuleNotFoundError, FileNotFoundError, PermissionError):
         raise
     except Exception as error:
-        raise InputError(f"{name} is damaged or is not {form}: {error}") from error
+        cause = error.__cause__ or error  # openpyxl wraps what goes wrong, our own refusals too
+        if isinstance(cause, InputError):
+            raise cause from None
+        raise InputError(f"{name} is damaged or is not {form}: {cause}") from error
 
 
 def unpacked(path: Path, budget: Budget) -> tuple[BufferedReader, str]:
     """A stream of the content, and the suffix that tells its format."""
     name, suffix, content = path.name, path.suffix.lower(), None
     if suffix == ".zip":
-        with parsing(path, "a zip archive"), ZipFile(path) as archive:
+        with parsing(path, "a zip archive"), BudgetedZip(path, budget) as archive:
             members = [one for one in archive.namelist() if not _NO_CORPUS.search(one)]
             if len(members) != 1:
                 listed = ", ".join(members[:5]) or "no corpus"
                 raise InputError(f"{path} holds {listed}: unpack it, and name the corpus in it")
-            name, content = members[0], budget.unzip(archive, archive.getinfo(members[0]))
+            name, content = members[0], archive.read(members[0])
     elif suffix in (".gz", ".bz2", ".xz", ".zst"):
         require("xopen")
         from xopen import xopen

@@ -2,16 +2,15 @@
 
 import json
 import re
+import warnings
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import closing
-from io import BufferedReader, BytesIO
+from collections.abc import Iterator, Sequence
+from io import BufferedReader
 from itertools import filterfalse, product
 from typing import TYPE_CHECKING, TypeVar
-from zipfile import ZipFile
 
 from seq2seq.messages import InputError, require
-from seq2seq.text.files import Budget, parsing
+from seq2seq.text.files import Budget, BudgetedZip, parsing
 from seq2seq.text.header import language_tag
 from seq2seq.text.tables import Layout, Row, Table
 
@@ -26,19 +25,19 @@ Records = list[tuple[int, dict[Key, str]]]
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
-_NATIVE_CODES = ("bpt", "ept", "it", "ph", "ut", "sub")
+_NATIVE_CODES = ("{*}bpt", "{*}ept", "{*}it", "{*}ph", "{*}ut", "{*}sub")
 _BREAK = re.compile(r"^(x-)?([lpc]b|br|tab)\b|</?(br|p|div|li|td)\b|\\(line|par|tab)\b", re.I)
-# NUL, which XML cannot hold, marks a placeholder. Chinese and Japanese take no space there.
-_BETWEEN_WORDS = re.compile(r"(?<=[\w.,:;!?])\0+(?=[^\W\u2e80-\u9fff])")
+# U+FFFC, Unicode's stand-in for an object, marks a placeholder. Chinese and Japanese take no space.
+_BETWEEN_WORDS = re.compile(r"(?<=[\w.,:;!?])\ufffc+(?=[^\W\u2e80-\u9fff])")
 _XLSX_ESCAPE = re.compile("_x(00[01][0-9A-F]|005F)_", re.I)
 
 
-def _rows(records: Records[Key], names: list[Key], budget: Budget) -> list[Row]:
+def _rows(records: Records[Key], names: Sequence[Key], budget: Budget) -> list[Row]:
     budget.spend(len(records) * len(names))
     return [(line, [texts.get(name, "") for name in names]) for line, texts in records]
 
 
-def _field_names(records: Records[Key]) -> list[Key]:
+def _field_names(records: Records[str]) -> list[str]:
     # Records that lack a field say less about the order.
     fullest = sorted(dict.fromkeys(tuple(texts) for _, texts in records), key=len, reverse=True)
     return list(dict.fromkeys(name for names in fullest for name in names))
@@ -49,12 +48,10 @@ def read_json(stream: BufferedReader, budget: Budget, layout: Layout) -> Table:
     path, records = budget.path, []
     with parsing(path, f"JSON with --encoding {layout.encoding}"):
         for line, value in _json_values(stream.read().decode(layout.encoding)):
-            if isinstance(value, list):
-                value = {str(column): text for column, text in enumerate(value, 1)}
-            if not isinstance(value, dict):
+            if isinstance(value, dict) and isinstance(value.get("translation"), dict):
+                value = value["translation"]  # as Hugging Face writes them
+            if not isinstance(value, dict | list):
                 raise InputError(f"{path}, record {line} is no JSON object: write one for a pair")
-            if isinstance(value.get("translation"), dict):  # as Hugging Face writes them
-                value = value["translation"]
             records.append((line, dict(_json_texts(value, "", budget))))
     names = _field_names(records)
     if len(records) == 1 and len(names) != 2 and not layout.columns:
@@ -75,20 +72,22 @@ def _json_values(text: str) -> Iterator[tuple[int, object]]:
         yield from enumerate(value, 1) if is_table else [(line, value)]
 
 
-def _json_texts(value: dict[str, object], prefix: str, budget: Budget) -> Iterator[tuple[str, str]]:
-    budget.spend(0, len(prefix) * len(value))
-    for key, item in value.items():
-        if isinstance(item, dict):
-            yield from _json_texts(item, f"{prefix}{key}.", budget)
-        elif item is None or isinstance(item, str):  # a null keeps its place among the columns
-            yield prefix + key, item or ""
+def _json_texts(value: dict | list, prefix: str, budget: Budget) -> Iterator[tuple[str, str]]:
+    """A record's own texts, then the nested ones. A null keeps its place among the columns."""
+    items = list(value.items() if isinstance(value, dict) else enumerate(value, 1))
+    budget.spend(0, len(prefix) * len(items))
+    yield from ((f"{prefix}{k}", item or "") for k, item in items if isinstance(item, str | None))
+    for key, item in items:
+        if isinstance(item, dict | list):  # a list may be long, and two items show what it holds
+            nested = item[:2] if isinstance(item, list) else item
+            yield from _json_texts(nested, f"{prefix}{key}.", budget)
 
 
 def read_tmx(stream: BufferedReader, budget: Budget, layout: Layout) -> Table:
     """A column for each language tag, the source's first, and a row for each way to read a unit."""
     require("langcodes", "lxml")
     from langcodes import tag_distance
-    from lxml.etree import iterparse
+    from lxml.etree import Entity, iterparse
 
     records: Records[str] = []
     default, stated = "", Counter[str]()
@@ -98,6 +97,8 @@ def read_tmx(stream: BufferedReader, budget: Budget, layout: Layout) -> Table:
             if unit.tag.endswith("header"):
                 default = unit.get("srclang", "")
                 continue
+            for entity in unit.iter(Entity):
+                raise ValueError(f"it uses {entity.text}")
             stated[unit.get("srclang", default)] += 1
             variants: dict[str, list[str]] = {}
             for variant in unit.iterchildren("{*}tuv"):
@@ -121,44 +122,35 @@ def read_tmx(stream: BufferedReader, budget: Budget, layout: Layout) -> Table:
 
 
 def _segment_text(segment: "Element") -> str:
+    """The running text. Native codes hold the original document's markup and footnotes."""
     if not len(segment):
         return segment.text or ""
-    text = _BETWEEN_WORDS.sub(" ", "".join(_running_text(segment)))
-    return re.sub(" +", " ", text.replace("\0", ""))
-
-
-def _running_text(element: "Element") -> Iterator[str]:
-    """Native codes hold the original document's markup and footnotes, which are no part of it."""
-    yield element.text or ""
-    for child in element:
-        if not isinstance(child.tag, str):  # a comment, a processing instruction or an entity
-            if child.tag.__name__ == "Entity":
-                raise ValueError(f"it uses {child.text}")
-        elif (name := child.tag.rpartition("}")[2]) not in _NATIVE_CODES:
-            yield from _running_text(child)
-        elif _BREAK.search(f"{child.get('type')} {child.text}"):
-            yield " "
-        elif name == "ph" and child.get("type") != "index":
-            yield "\0"
-        yield child.tail or ""
+    for code in list(segment.iter(_NATIVE_CODES)):
+        is_break = _BREAK.search(f"{code.get('type')} {code.text}")
+        is_placeholder = code.tag.endswith("ph") and code.get("type") != "index"
+        code.clear(keep_tail=True)
+        code.text = " " if is_break else "\ufffc" if is_placeholder else ""
+    text = _BETWEEN_WORDS.sub(" ", segment.xpath("string()"))
+    return re.sub(" +", " ", text.replace("\ufffc", ""))
 
 
 def read_xlsx(stream: BufferedReader, budget: Budget, layout: Layout) -> Table:
     require("defusedxml", "openpyxl")  # openpyxl refuses entities when defusedxml is there
-    from openpyxl import load_workbook
+    from openpyxl.reader.excel import ExcelReader
 
-    with parsing(budget.path, "an xlsx workbook"):
-        # openpyxl would unpack the parts without a bound, so it gets them unpacked.
-        with ZipFile(stream) as packed, ZipFile(parts := BytesIO(), "w") as plain:
-            for part in packed.infolist():
-                plain.writestr(part.filename, budget.unzip(packed, part))
-        with closing(load_workbook(parts, read_only=True, data_only=True)) as book:
-            visible = [sheet.title for sheet in book if sheet.sheet_state == "visible"]
-            wanted = [layout.sheet] if layout.sheet else visible
-            tables = [_sheet_table(sheet, budget) for sheet in book if sheet.title in wanted]
-    tables = [table for table in tables if table.rows]
+    # openpyxl warns about styles and names, which it would lose in saving.
+    quiet = warnings.catch_warnings(action="ignore", category=UserWarning)
+    with parsing(budget.path, "an xlsx workbook without a password"), quiet:
+        reader = ExcelReader(stream, read_only=True, data_only=True, keep_links=False)
+        reader.archive = BudgetedZip(stream, budget)
+        reader.read()
+        if not (sheets := reader.wb.worksheets):
+            raise ValueError("no sheet was found. Save Strict Open XML as an ordinary workbook")
+        named = [sheet for sheet in sheets if sheet.title == layout.sheet]
+        wanted = named if layout.sheet else [one for one in sheets if one.sheet_state == "visible"]
+        tables = [table for sheet in wanted if (table := _sheet_table(sheet, budget)).rows]
     if len(tables) > 1 or (layout.sheet and not tables):
-        titles = ", ".join(book.sheetnames)
+        titles = ", ".join(reader.wb.sheetnames)
         raise InputError(f"{budget.path} has the sheets {titles}: name the corpus with --sheet")
     return tables[0] if tables else Table([])
 
@@ -175,8 +167,8 @@ def _sheet_table(sheet: "Worksheet", budget: Budget) -> Table:
             shown = f"cell {cell.coordinate} has the display format {cell.number_format}"
             formatted[cell.column] = line, shown
     # Tables often stand a column or two from the edge.
-    used = _field_names(records)
-    columns = list(range(min(used, default=0), max(used, default=0) + 1))
+    used = {column for _, texts in records for column in texts}
+    columns = range(min(used, default=0), max(used, default=0) + 1)
     by_index = {column - columns[0]: cell for column, cell in formatted.items()}
     return Table(_rows(records, columns, budget), formatted=by_index)
 

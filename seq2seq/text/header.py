@@ -67,8 +67,8 @@ def read_name(cell: str) -> Name | None:
         return Name(role, tag, cell.isalpha() and rest == words)
     try:
         return Name(role, str(langcodes.find(" ".join(rest)))) if len(rest) <= 2 else None
-    except (LookupError, ValueError):
-        return None
+    except (LookupError, ValueError):  # lummi_sentence names a column, if no known language
+        return Name() if "_" in cell and rest != words and not role else None
 
 
 def read_names(cells: Sequence[str]) -> dict[int, Name]:
@@ -98,7 +98,7 @@ def find_header(rows: list[Row], width: int, layout: Layout, file: str) -> Row:
     top = head[:_TITLE_ROWS]
     for line, cells in top:
         titles = [clean(cell).casefold() for cell in cells]
-        start = ",".join(titles[:2])
+        start = ",".join([*filter(None, titles)][:2])  # pandas leaves its index unnamed
         stock = _STOCK_HEADER.fullmatch(start) or (start == "0,1" and above_phrases)
         if (wanted and wanted <= set(titles)) or (stock and line == first_full):
             return line, cells

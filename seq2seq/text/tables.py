@@ -2,14 +2,13 @@
 
 import csv
 import html
-import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, takewhile
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from seq2seq.messages import InputError
 from seq2seq.text.files import MAX_FILE_BYTES, Budget
@@ -21,6 +20,7 @@ DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";"}
 _SAMPLE_ROWS = 1000
 _ANKI_SEPARATORS = DELIMITERS | {"pipe": "|", "colon": ":", "space": " "}
 _ANKI_LINE = re.compile(r"#(separator|html|columns|tags|deck|notetype|\w+ column):([^\r]*)")
+_QUOTED_CELL = re.compile(r'(?<![^\t\n]) *"((?:[^"]++|"")*+)" *(?![^\t\r\n])')
 _HTML_BREAK = re.compile(r"</?(br|div|p|li|td|tr|hr|h\d)\b[^<>]*>|&nbsp;", re.I)
 _HTML_MARKUP = re.compile(r"<(style|script|rt|rp)\b[^<>]*>[^<]*|<[/!]?[a-z-][^<>]*>", re.I)
 
@@ -63,32 +63,25 @@ class Table(NamedTuple):
 def delimited(lines: list[str], budget: Budget, is_csv: bool, layout: Layout) -> Table:
     name, delimiter = str(budget.path), DELIMITERS.get(layout.delimiter or "")
     comments = list(takewhile(lambda line: line.startswith("#"), lines))
-    if options := {found[1]: found[2] for found in map(_ANKI_LINE.match, comments) if found}:
-        lines[: len(comments)] = ["" if _ANKI_LINE.match(line) else line for line in comments]
-        if is_csv and not (delimiter or "separator" in options):
-            options["separator"] = _csv_delimiter(lines, name)
-        return _anki_notes(lines, options, budget, layout)
+    anki = {found[1]: found[2] for found in map(_ANKI_LINE.match, comments) if found}
+    lines[: len(comments)] = ["" if _ANKI_LINE.match(line) else line for line in comments]
+    if stated := anki.get("separator"):
+        delimiter = delimiter or _ANKI_SEPARATORS.get(stated.strip().lower(), stated[0])
+        budget.spend(sum(line.count(delimiter) for line in lines))
     if is_csv and lines and lines[0].strip() in ("sep=,", "sep=;"):  # Excel's own hint
         delimiter, lines[0] = delimiter or lines[0].strip()[-1], ""
     is_csv = is_csv or delimiter in (",", ";")
     delimiter = delimiter or (_csv_delimiter(lines, name) if is_csv else "\t")
     quotes = layout.quotes
     if quotes is None:
-        quotes = is_csv or _has_csv_quotes(lines, name, ask=not layout.delimiter)
-    return Table(_split(lines, delimiter, quotes, name), even=is_csv)
+        quotes = is_csv or bool(anki) or _has_csv_quotes(lines, name, ask=not layout.delimiter)
+    plain = enumerate((line.split(delimiter) for line in lines), 1)
+    rows = _unquoted(lines, delimiter, name) if quotes else plain
+    return _anki_notes(rows, anki, delimiter) if anki else Table(list(rows), even=is_csv)
 
 
-def _split(lines: list[str], delimiter: str, quotes: bool, name: str) -> list[Row]:
-    if quotes:
-        return list(_unquoted(lines, delimiter, name))
-    return list(enumerate((line.split(delimiter) for line in lines), 1))
-
-
-def _anki_notes(lines: list[str], options: dict[str, str], budget: Budget, layout: Layout) -> Table:
+def _anki_notes(rows: Iterable[Row], options: dict[str, str], delimiter: str) -> Table:
     """Notes as Anki exports them. `options` are the #key:value lines at the top."""
-    stated = layout.delimiter or options.get("separator", "tab")
-    delimiter = _ANKI_SEPARATORS.get(stated.strip().lower(), stated[:1] or "\t")
-    budget.spend(sum(line.count(delimiter) for line in lines))
     metadata = {value.strip() for key, value in options.items() if key.endswith(" column")}
 
     def text(column: int, cell: str) -> str:
@@ -97,10 +90,9 @@ def _anki_notes(lines: list[str], options: dict[str, str], budget: Budget, layou
             cell = html.unescape(_HTML_MARKUP.sub("", _HTML_BREAK.sub(" ", cell)))
         return "" if str(column) in metadata else re.sub(" +", " ", cell)
 
-    rows = _split(lines, delimiter, layout.quotes is not False, str(budget.path))
-    rows = [(line, [text(*cell) for cell in enumerate(cells, 1)]) for line, cells in rows if cells]
+    notes = [(line, [text(*cell) for cell in enumerate(cells, 1)]) for line, cells in rows if cells]
     names = [text(*cell) for cell in enumerate(options.get("columns", "").split(delimiter), 1)]
-    return Table(rows, names if any(names) else None)
+    return Table(notes, names if any(names) else None)
 
 
 def usual_width(rows: Iterable[Row]) -> tuple[int, int]:
@@ -151,37 +143,20 @@ def _unquoted(lines: list[str], delimiter: str, name: str) -> Iterator[Row]:
 
 def _has_csv_quotes(lines: list[str], name: str, ask: bool) -> bool:
     """Whether tab-separated text is quoted as CSV is, or its quotes belong to the sentences."""
-    cells = [cell.strip() for line in lines if '"' in line for cell in line.split("\t")]
-    cells = [cell for cell in cells if '"' in cell]
-    wrapped = [
-        cell[1:-1]
-        for cell in cells
-        if len(cell) > 1 and cell[0] == cell[-1] == '"' and '"' not in cell[1:-1].replace('""', "")
-    ]
-    doubled, literal = sum('"' in cell for cell in wrapped), len(cells) - len(wrapped)
-    # Without a doubled quote or a line break, quotes around every cell may be the sentences' own.
-    styles = [csv.QUOTE_MINIMAL, *[csv.QUOTE_ALL] * bool(doubled or literal)]
-    if (doubled and not literal) or (cells and any(_as_csv_writes(lines, s) for s in styles)):
+    if not (quotes := sum(line.count('"') for line in lines)):
+        return False
+    # A match with a tab and a line break is a quotation that runs on over several pairs.
+    quoted = [c for c in _QUOTED_CELL.findall("\n".join(lines)) if not ("\t" in c and "\n" in c)]
+    literal = quotes - sum(2 + cell.count('"') for cell in quoted)
+    # Without a doubled quote, a tab or a line break, quotes around a cell may be its own.
+    needed = sum(bool(re.search('["\t\r\n]', cell)) for cell in quoted)
+    if needed and not literal:
         return True
     # Spreadsheets quote a cell for its commas, and some programs quote every cell.
-    for_commas = wrapped and not literal and all("," in cell for cell in wrapped)
-    if ask and (doubled > literal or len(wrapped) > max(3, literal) or for_commas):
+    for_commas = not literal and all("," in cell for cell in quoted)
+    if ask and (2 * needed > literal or len(quoted) > max(3, literal / 2) or for_commas):
         raise InputError(
             f"{name} has cells in quotes, which may or may not belong to the sentences: give "
             "--quotes to remove them, or --no-quotes to keep them"
         )
     return False
-
-
-def _as_csv_writes(lines: list[str], style: Any) -> bool:
-    """Whether the file's quotes are just those that writing its cells as CSV would add."""
-    written = io.StringIO()
-    writer = csv.writer(written, delimiter="\t", quoting=style)
-    try:
-        for _, cells in _unquoted(lines, "\t", ""):
-            if any("\t" in cell and "\n" in cell for cell in cells):
-                return False  # a quotation that runs on over several pairs
-            writer.writerow(cells)
-    except InputError:
-        return False
-    return written.getvalue().count('"') == sum(line.count('"') for line in lines)

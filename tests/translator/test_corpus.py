@@ -70,6 +70,7 @@ def test_only_lf_ends_a_line(read, character):
         *("en\tkin", "de\tfr", "English words/sentences\tFrench words/sentences", "src\ttgt"),
         *("source\treference", "Front\tBack", "sentence1\tsentence2", "0\t1"),
         *("Deutsch (CH)\tfrançais:", "text_en\ttext_fr", "eng_Latn\tkin_Latn"),
+        "lummi_sentence\tenglish_sentence",
         *(
             "en-US\tes-419",
             "sourceString\ttargetString",
@@ -237,6 +238,18 @@ def test_long_runs_make_nothing_backtrack(read, run):
     assert len(read(first + TSV).pairs) == 4
 
 
+def test_marks_are_ordered_in_short_runs(read):
+    """Ordering a whole run takes quadratic time."""
+    run = "\u0301" * 16 + "\u0316" * 16
+    ordered = unicodedata.normalize("NFC", run)
+    assert read(f"x{run * 50}\te\u0301\n").pairs == [("x" + ordered * 50, "é")]
+
+
+def test_the_header_that_pandas_writes_above_its_index(read):
+    rows = "".join(f"{n}\t{line}\n" for n, line in enumerate(TSV.splitlines() * 2))
+    assert read("\t0\t1\n" + rows, columns=(2, 3)).pairs == PAIRS * 2
+
+
 def test_an_endless_line_is_refused_early():
     class Endless:
         served = 0
@@ -325,6 +338,8 @@ def test_parallel_files_stay_aligned(read):
         (["No\tEnglish\n1\tGo.\n2\tRun.\n"], {}, "holds row numbers"),
         (["text\tmt\tref\na b\tc d\te f\n"], {}, "more than two columns"),
         (["en\tfr\tde\na b\tc d\te f\n"], {}, "more than two columns"),
+        (["Hanzi\tPinyin\tEnglish\n山\tshān\thill\n"], {}, "more than two columns"),
+        (["一\t\tyī\tone\n二\t\tèr\ttwo\n人\t亻\trén\tman\n"], {}, "more than two columns"),
         (["source\ttarget\tnote\na b\t\tc d\n"], {}, "no sentence pairs"),
     ],
 )

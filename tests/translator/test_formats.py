@@ -64,6 +64,25 @@ def test_a_record_that_lacks_a_side_does_not_turn_the_corpus_round(read, first):
     assert read("a.jsonl", first + b"\n" + JSONL) == PAIRS
 
 
+@pytest.mark.parametrize("columns", [(1, 2), ("source", "target")])
+def test_nested_fields_do_not_displace_a_records_own(read, columns):
+    records = [{"meta": {"source": "a book"}, "source": s, "target": t} for s, t in PAIRS]
+    assert read("a.json", json.dumps(records).encode(), columns=columns) == PAIRS
+
+
+def test_references_in_a_list_are_not_passed_over(read):
+    records = [{"src": s, "mt": f"not {t}", "refs": [t]} for s, t in PAIRS]
+    with pytest.raises(InputError, match=r"2 \(mt\), 3 \(refs.1\)"):
+        read("a.json", json.dumps(records).encode())
+    assert read("a.json", columns=("src", "refs.1")) == PAIRS
+
+
+def test_a_list_for_each_side_is_no_list_of_pairs(read):
+    sides = [[f"{word} {n}." for n in range(40)] for word in ("Room", "Salle")]
+    with pytest.raises(InputError, match="more than two columns"):
+        read("a.json", json.dumps(sides).encode())
+
+
 def test_a_zip_archive_with_one_corpus(read, tmp_path):
     write_zip(tmp_path / "a.zip", {"_about.txt": "credits", "fra.txt": TSV})
     assert read("a.zip") == PAIRS
@@ -181,12 +200,13 @@ WIDE = [f"f{number}" for number in range(250)]
     [
         ("a.txt.gz", b"\n" * 1_000_000),
         ("a.txt.zip", b"a" * 30_000_000),
+        ("a.txt.gz", b"#html:true\n" + (b"&a" * 1000 + b"\tb\n") * 1000),
         ("a.jsonl.gz", json.dumps(dict.fromkeys(WIDE, "a")).encode() + b"\n{}" * 100_000),
         ("a.json.gz", json.dumps({"a" * 1_000_000: dict.fromkeys(WIDE, "a")}).encode()),
         ("a.tmx.gz", memory(["", *(x for name in WIDE for x in (name, "a"))], *[[""]] * 10_000)),
         ("a.tmx", memory(["", *(x for name in WIDE * 2 for x in (name, "a"))])),
     ],
-    ids=["blank lines", "characters", "fields", "names", "languages", "translations"],
+    ids=["blank lines", "characters", "entities", "fields", "names", "languages", "translations"],
 )
 def test_a_small_file_yields_little(read, tmp_path, name, content):
     if name.endswith(".zip"):
@@ -207,9 +227,36 @@ def test_a_small_workbook_yields_little(read, tmp_path, column, text):
         read("a.xlsx")
 
 
+def edit_workbook(path, old, new):
+    """A workbook of one long sheet, with a replacement in its list of sheets."""
+    with xlsxwriter.Workbook(path) as book:
+        book.add_worksheet().write_column(0, 0, ["Go."] * 2000)
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name) for name in archive.namelist()}
+    write_zip(path, parts | {"xl/workbook.xml": parts["xl/workbook.xml"].replace(old, new)})
+
+
+def test_a_sheet_is_paid_for_each_time_it_is_named(read, tmp_path):
+    again = b'<sheet name="Old" sheetId="2" state="hidden" r:id="rId1"/>' * 100
+    edit_workbook(tmp_path / "a.xlsx", b"</sheets>", again + b"</sheets>")
+    with pytest.raises(InputError, match="expands to more than its limit"):
+        read("a.xlsx")
+
+
+@pytest.mark.filterwarnings("error")
+def test_strict_open_xml_is_refused_by_name(read, tmp_path):
+    usual, strict = (
+        b"schemas.openxmlformats.org/officeDocument/2006",
+        b"purl.oclc.org/ooxml/officeDocument",
+    )
+    edit_workbook(tmp_path / "a.xlsx", usual, strict)
+    with pytest.raises(InputError, match="Strict Open XML"):
+        read("a.xlsx")
+
+
 @pytest.mark.parametrize("name", ["a.zip", "a.xlsx"])
 def test_a_zip_that_cannot_be_unpacked_within_a_bound_is_refused(read, tmp_path, name):
-    write_zip(tmp_path / name, {"a.txt": TSV}, zipfile.ZIP_BZIP2)
+    write_zip(tmp_path / name, {"[Content_Types].xml": TSV}, zipfile.ZIP_BZIP2)
     with pytest.raises(InputError, match="another method than deflate: unpack"):
         read(name)
 
@@ -232,6 +279,7 @@ def test_entities_are_not_resolved(read, tmp_path):
         ("a.jsonl", b'{"en": "Go."}\n{"en": }', "damaged or is not JSON.*line 2"),
         ("a.json", b'[{"en": "Go.", "fr": "Va !"}, 7]', "record 2 is no JSON object"),
         ("a.json", b'{"cat": "chat", "dog": "chien", "cow": "vache"}', "one object with 3 fields"),
+        ("a.json", b'{"name": "a", "by": "b", "data": [["c", "d"]]}', "one object with 4 fields"),
         ("a.jsonl", b'{"en": "\\ud800", "fr": "a"}', "half a character"),
         ("a.jsonl", b"[" * 100_000, "is not JSON"),
         ("a.jsonl", b'{"src": "a b", "mt": "c d", "ref": "e f"}\n' * 2, r"2 \(mt\), 3 \(ref\)"),
@@ -247,7 +295,7 @@ def test_entities_are_not_resolved(read, tmp_path):
         ("a.xml", TMX, r"is TMX.*\.tmx"),
         ("a.tmx", b"<xliff/>", "no TMX but xliff"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_the_real_cause_is_named(read, name, content, message):
     with pytest.raises(InputError, match=message):
