@@ -43,19 +43,27 @@ def _in_fork(job, environment):
 
 
 class Rehearsal:
-    """Keeps, for each part, its stages: the jobs that start together, and how many run at once."""
+    """Keeps a part's stages: the jobs that start together, and how many run at once."""
 
     def __init__(self):
-        self.stages = {}
         self.context = multiprocessing.get_context("forkserver")  # it imports PyTorch only once
         self.context.set_forkserver_preload(PRELOADED)
 
     def run_part(self, run, owner, part):
-        self.current = self.stages[part] = []
+        self.stages = []
         run(owner, part)
+        jobs = [job for some, _ in self.stages for job in some]
+        estimate = {
+            "part": part,
+            "jobs": len(jobs),
+            "binaries": len(set().union(*(job.binaries for job in jobs))),
+            "seconds": seconds(self.stages, with_host=False),
+            "with the host": seconds(self.stages, with_host=True),
+        }
+        print(json.dumps(estimate), flush=True)
 
     def run_stage(self, run, owner, tasks, together=False, spare=0):
-        self.current.append(([], WORKERS if together else 1))
+        self.stages.append(([], WORKERS if together else 1))
         run(owner, tasks, False, spare)
 
     def run_job(self, job, limit, environment, wrapper):
@@ -63,7 +71,7 @@ class Rehearsal:
             return Outcome([{"skipped": "it needs the card's numbers"}], None, "")
         with ProcessPoolExecutor(1, self.context) as pool:
             records, cost = pool.submit(_in_fork, job, environment).result()
-        self.current[-1][0].append(cost)
+        self.stages[-1][0].append(cost)
         for record in records:  # only an exception or a test can fail where no number is computed
             if "passed" in record and not record.keys() & {"exception", "status"}:
                 record["passed"] = True
@@ -97,18 +105,7 @@ def main():
         mock.patch.object(parts, "_REPEATS", 1),
         mock.patch.object(parts.shutil, "which", lambda name: name),
     ):
-        status = report.main(sys.argv[1:])
-    for part, stages in rehearsal.stages.items():
-        jobs = [job for some, _ in stages for job in some]
-        estimate = {
-            "part": part,
-            "jobs": len(jobs),
-            "binaries": len(set().union(*(job.binaries for job in jobs))),
-            "seconds": seconds(stages, with_host=False),
-            "with the host": seconds(stages, with_host=True),
-        }
-        print(json.dumps(estimate))
-    return status
+        return report.main(sys.argv[1:])
 
 
 if __name__ == "__main__":

@@ -202,6 +202,7 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute which, CUfunction f
 }
 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute which, int value) {
+  if (which >= CU_FUNC_ATTRIBUTE_MAX) return CUDA_ERROR_INVALID_VALUE;  // Triton tries newer ones
   if (which != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_SUCCESS;
   const bool fits = function->static_shared + value <= size_t(cards()[function->card].shared_bytes);
   return fits ? answer(&function->most_dynamic_shared, value) : CUDA_ERROR_INVALID_VALUE;
