@@ -35,7 +35,7 @@ def prepare(call: Call, kernel: str) -> NativeStack:
 
 def pack(matrix: Stored) -> Tensor:
     """A frozen matrix as the strips that this processor's kernel reads."""
-    if not extension:
+    if not extension or not matrix.weight.numel():  # no kernel serves a cell without inputs
         return one_lane_strips(matrix)
     strips = new_strips(matrix.weight, extension.lanes())
     extension.pack(*(part if part is None else part.contiguous() for part in matrix), strips)

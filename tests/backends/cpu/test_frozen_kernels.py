@@ -62,6 +62,11 @@ def test_a_step_follows_the_formula(instruction_set, dot_products, threads, dtyp
         assert_close(found, formula(cell.state_dict(), x, h), 1e-6)
 
 
+def test_a_cell_without_inputs_can_be_frozen():
+    cell, x, h = torch.nn.GRUCell(0, 4), torch.zeros(2, 0), torch.randn(2, 4)
+    assert_close(fastgru.freeze(cell)(x, h), cell.double()(x.double(), h.double()))
+
+
 def test_the_largest_bytes_do_not_saturate(instruction_set, dot_products):
     cell = torch.nn.GRUCell(128, 64).requires_grad_(False)
     signs = torch.tensor([1.0, -1.0, 1.0]).unsqueeze(1)
