@@ -83,8 +83,9 @@ class Columns:
         """Source and target, if the names and the content leave only one reading."""
         named = self._by_names()
         source, target = named or zip(self.used[:2] if self.used[1:] else (0, 1))
+        could_be_source = not self.names or source[0] in self.names
         for column in sorted({*self.used} - {*source, *target}):
-            if self._tells_sources_apart(column, source, target):
+            if could_be_source and self._tells_sources_apart(column, source, target):
                 first, second = source[0] + 1, target[0] + 1
                 raise InputError(
                     f"in {self.file}, sources repeat in column {self.label(source)} with different "
@@ -105,7 +106,7 @@ class Columns:
             is_id = self.titles[column].lower() == "id"
             unfit = self._flaw(column) or (is_id and self.wide and not self._holds_phrases(column))
             if column in self.filled and (self.table.of_languages or not unfit):
-                groups[name.role, name.tags()[0]].append(column)
+                groups[name.role, name.tags()[0] or name.role or column].append(column)
         sides: list[Side] = []
         for group in groups.values():  # en-US and en-GB are one side, unless a row has both
             sides += [tuple(group)] if self._never_together(set(group)) else zip(group)
@@ -126,13 +127,15 @@ class Columns:
 
     def _check_first_two(self, first: int, second: int) -> None:
         others = [column for column in self.used[2:] if column in self.filled]
+        empty = [c for c, name in self.names.items() if name.role and c not in self.filled]
+        if self.filled and empty:
+            raise self._refusal(f"has nothing in column {self.label(empty, ' or ')}")
         for column in (first, second):
             if flaw := self._flaw(column):
                 raise self._refusal(f"has a column {column + 1} that holds {flaw}, no sentences")
         # Without a header, further columns are credits, unless they fit better than the first two.
-        sparse = 2 * len(self._values(second)) < len(self.sample)
-        doubtful = self.titles or sparse or len(self.used) == _MOST_EXAMINED
-        if doubtful and second in self.filled and not all(map(self._flaw, others)):
+        doubtful = self.titles or self._is_sparse(second) or len(self.used) == _MOST_EXAMINED
+        if doubtful and not all(map(self._flaw, others)):
             raise self._refusal("has more than two columns that could be a side")
         phrases = [self._holds_phrases(column) for column in (first, second, *others[:1])]
         if self.wide and self._could_be_keys(first) and phrases == [False, True, True]:
@@ -153,6 +156,9 @@ class Columns:
 
     def _values(self, column: int) -> list[str]:
         return [cells[column] for cells in self.sample if column < len(cells) and cells[column]]
+
+    def _is_sparse(self, column: int) -> bool:
+        return 2 * len(self._values(column)) < len(self.sample)
 
     def _holds_phrases(self, column: int) -> bool:
         phrases = {value for value in self._values(column) if _TWO_WORDS.search(value)}
@@ -188,7 +194,8 @@ class Columns:
     def _tells_sources_apart(self, column: int, source: Side, target: Side) -> bool:
         """Tags do, and come from a small set. Credits and keys differ too, but explain nothing."""
         values = self._values(column)
-        if len(set(values)) > 0.9 * len(values) or _most([bool(_CREDIT.search(v)) for v in values]):
+        is_credit = _most([bool(_CREDIT.search(value)) for value in values])
+        if is_credit or len(set(values)) > 0.9 * len(values) or self._is_sparse(column):
             return False
         earlier: dict[str, Sequence[str]] = {}
         differs, last = [], max(column, *source, *target)

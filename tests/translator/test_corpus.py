@@ -183,6 +183,12 @@ def test_credits_beside_several_translations_are_ignored(read, credit):
     assert len(read(text).pairs) == 8
 
 
+def test_a_rare_comment_is_no_tag(read):
+    rows = ["source\ttarget\tcomment", "Go.\tVa !\t", "Go.\tAllez !\tcheck", "Hi.\tSalut.\tcheck"]
+    rows += [f"Room {n}.\tSalle {n}.\t" for n in range(5)]
+    assert len(read("\n".join(rows)).pairs) == 8
+
+
 @pytest.mark.parametrize("header", ["target\tsource", "French (target)\tsource_en", "fr\tsource"])
 def test_the_header_says_which_side_is_the_source(read, header):
     assert read(f"{header}\n{TSV}").pairs == [pair[::-1] for pair in PAIRS]
@@ -340,7 +346,8 @@ def test_parallel_files_stay_aligned(read):
         (["en\tfr\tde\na b\tc d\te f\n"], {}, "more than two columns"),
         (["Hanzi\tPinyin\tEnglish\n山\tshān\thill\n"], {}, "more than two columns"),
         (["一\t\tyī\tone\n二\t\tèr\ttwo\n人\t亻\trén\tman\n"], {}, "more than two columns"),
-        (["source\ttarget\tnote\na b\t\tc d\n"], {}, "no sentence pairs"),
+        (["source\ttarget\tnote\na b\t\tc d\n"], {}, r"nothing in column 2 \(target\)"),
+        (["key\tsource\ttarget\na.c:1\tGo.\t\n"], {}, r"nothing in column 3 \(target\)"),
     ],
 )
 def test_what_cannot_be_read_is_named(read, contents, options, message):

@@ -179,6 +179,13 @@ def test_a_rare_language_is_a_side_too(read):
         read("a.tmx", memory(("", "en", "a", "aaa", "b", "de", "c")))
 
 
+def test_tags_that_are_not_valid_stay_apart(read):
+    units = [("", "EN-GB", "a", "DA-01", "b"), ("", "EN-GB", "c", "EL-01", "d")]
+    with pytest.raises(InputError, match="more than two"):
+        read("a.tmx", memory(*units))
+    assert read("a.tmx", columns=("en", "DA-01")) == [("a", "b")]
+
+
 def test_a_units_own_source_language_counts(read):
     unit = ("en", "a", "de", "b")
     assert read("a.tmx", memory(('srclang="de-AT"', *unit))) == [("b", "a")]
