@@ -128,7 +128,7 @@ def main() -> None:
 
     commit = subprocess.check_output(["git", "describe", "--always"], cwd=ROOT, text=True).strip()
     card = ("a simulated " if "SIMULATED_CARD" in os.environ else "") + torch.cuda.get_device_name()
-    machine = f"{describe_cpu()} and {card}; torch {torch.__version__}; fastgru at {commit}."
+    machine = f"GPU: {card}. CPU: {describe_cpu()}. torch {torch.__version__}; fastgru at {commit}."
     record = {"machine": machine, "inference, training": fixed, "repeated, new": changing}
     RESULTS.write_text(json.dumps(record, indent=1) + "\n")
     calls = table(["call", *MODES], ([name, *map(duration, both)] for name, both in fixed.items()))

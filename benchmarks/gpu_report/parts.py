@@ -92,13 +92,13 @@ class Parts:
                 for i, share in enumerate(_shares(shapes, 3))
             ]
             checking += self._compiling(timing[kernel], 3)
-        self.runner.run(checking, together=True, spare=2.5 * TIMING_SECONDS)
+        self.runner.run(checking, together=True, spare=2 * TIMING_SECONDS)
         checked = {each: outcome(results[f"check/{precision}/{each}"]) for each in self.kernels}
         sound = [kernel for kernel, found in checked.items() if found.verdict == "passed"]
-        self.runner.run([timing[kernel] for kernel in sound], spare=1.5 * TIMING_SECONDS)
+        self.runner.run([timing[kernel] for kernel in sound], spare=TIMING_SECONDS)
         table_of(results, self.table_path, self.device).write()
         published = self._both_ways("auto", "graphs", precision, cases.PUBLISHED, tables="report")
-        self.runner.run(self._compiling(published[0]), together=True, spare=TIMING_SECONDS)
+        self.runner.run(self._compiling(published[0]), together=True, spare=TIMING_SECONDS - 30)
         self.runner.run(published)
 
     def _drawn(self) -> None:
