@@ -21,10 +21,11 @@ from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 any_autocast = torch._C._is_any_autocast_enabled
 transforms_active = torch._C._are_functorch_transforms_active
+leaves = _pytree.tree_leaves
 cudnn_enabled = torch._C._get_cudnn_enabled
 retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # in this backward pass
 _saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
@@ -97,32 +98,36 @@ def flat_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     as long as a small GRU.
     """
 
+    def below(inputs: Sequence[object], recording: bool) -> Sequence[object]:
+        if not transforms_active():
+            return function.forward(*inputs)
+        grad = retrieve_current_functorch_interpreter()
+        level = grad.level()
+        unwrapped = _on_tensors(_functorch._unwrap_for_grad, inputs, level)
+        with torch.set_grad_enabled(recording), grad.lower():
+            results = apply(*unwrapped)
+        return _on_tensors(_functorch._wrap_for_grad, results, level)
+
     class OneLevel(torch.autograd.function._SingleLevelFunction):
         @staticmethod
         def forward(ctx: object, *inputs: object) -> object:
-            if transforms_active():
-                grad = retrieve_current_functorch_interpreter()
-                level = grad.level()
-                below = _on_tensors(_functorch._unwrap_for_grad, inputs, level)
-                with torch.enable_grad(), grad.lower():
-                    results = apply(*below)
-                results = _on_tensors(_functorch._wrap_for_grad, results, level)
-            else:
-                results = function.forward(*inputs)
+            results = below(inputs, recording=True)
             function.setup_context(ctx, inputs, results)
             return results
 
         backward = function.backward
 
-    on_one_level = OneLevel.apply  # type: ignore[attr-defined]
-
-    def apply(*inputs: object) -> tuple[object, ...]:
+    def apply(*inputs: object) -> Sequence[object]:
         if (top := _functorch.peek_interpreter_stack()) is None:
-            return on_one_level(*_on_tensors(_functorch.unwrap_if_dead, inputs))
-        if top.key() != _functorch.TransformType.Grad:
+            inputs = _on_tensors(_functorch.unwrap_if_dead, inputs)
+        elif top.key() == _functorch.TransformType.Grad:
+            inputs = _on_tensors(_functorch.CGradInterpreterPtr(top).lift, inputs)
+        else:
             return function.apply(*inputs)
+        if not is_grad_enabled():
+            return below(inputs, recording=False)
         with enable_single_level_autograd_function():
-            return on_one_level(*_on_tensors(_functorch.CGradInterpreterPtr(top).lift, inputs))
+            return OneLevel.apply(*inputs)  # type: ignore[attr-defined]
 
     return apply
 

@@ -169,3 +169,12 @@ def test_a_command_on_the_path_runs_unless_a_script_has_its_name(tmp_path):
     assert (result.returncode, result.stdout, result.stderr) == (3, "['-h', 'a b']\n", NO_CALLS)
     (tmp_path / "train").write_text("print('the script')")
     assert run("train", folder=tmp_path, PATH=str(command.parent)).stdout == "the script\n"
+
+
+@on_linux
+def test_a_program_may_be_named_by_its_path(tmp_path):
+    (tmp_path / "train.sh").write_text("#!/bin/sh\necho from the shell")
+    (tmp_path / "train.sh").chmod(0o755)
+    assert run("./train.sh", folder=tmp_path).stdout == "from the shell\n"
+    result = run(sys.executable, "-c", "print(1)", folder=tmp_path)
+    assert (result.stdout, result.stderr) == ("1\n", NO_CALLS)

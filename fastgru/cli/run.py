@@ -34,7 +34,9 @@ def run(program: list[str]) -> int:
 def _command(program: list[str]) -> list[str]:
     """What Python can run is Python's. A command of this environment comes before the PATH's."""
     first, *arguments = program
-    if first.startswith("-") or os.path.isfile(first) or Path(first, "__main__.py").is_file():
+    is_program = os.path.dirname(first) and not first.endswith(".py") and shutil.which(first)
+    is_script = os.path.isfile(first) and not is_program
+    if first.startswith("-") or is_script or Path(first, "__main__.py").is_file():
         return [sys.executable, *program]
     found = shutil.which(first, path=sysconfig.get_path("scripts")) or shutil.which(first)
     return [found, *arguments] if found else [sys.executable, *program]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules import rnn
 from torch.nn.utils.rnn import PackedSequence
 
+from fastgru import _torch
 from fastgru.conversion import swap_class, with_base
 from fastgru.gru.arguments import Options, PerStep, per_step_of
 from fastgru.gru.layout import Lengths
@@ -64,6 +65,9 @@ def calls_of_example(
     model: nn.Module, names: Iterable[str], example: object
 ) -> dict[str, list[Arguments]]:
     """The calls that each of the named GRUs gets. This alters `model`, so pass a copy."""
+    tensors = [leaf for leaf in _torch.leaves(example) if isinstance(leaf, Tensor)]
+    if tensors and not any(tensor.any() for tensor in tensors):
+        raise ValueError("example must be real input, but it holds only zeros")
     calls: dict[str, list[Arguments]] = {}
     for name in names:
         module = model.get_submodule(name)
@@ -85,6 +89,13 @@ def calls_of_example(
 def _kept(tensor: Tensor) -> Tensor:
     """A copy for a frozen GRU to read, since the model may go on to overwrite the original."""
     return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True)
+
+
+def _record(calls: list[Arguments], arguments: Arguments, state: Tensor) -> None:
+    if not state.isfinite().all():
+        raise ValueError("on this example a GRU's state is not finite, so it cannot be checked")
+    if state.numel():
+        calls.append(arguments)
 
 
 class _RecordingGRU(GRU):
@@ -112,8 +123,7 @@ class _RecordingGRU(GRU):
             None if lengths is None else _kept(torch.as_tensor(lengths)),
             per_step and PerStep._make(t if t is None else _kept(t) for t in per_step),
         )
-        if h_n.numel():
-            self._recorded.append(arguments)
+        _record(self._recorded, arguments, h_n)
         return output, h_n
 
 
@@ -122,7 +132,6 @@ class _RecordingCell(GRUCell):
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
         state = super().forward(input, hx)
-        if state.numel():
-            start = torch.zeros_like(state) if hx is None else hx
-            self._recorded.append(Arguments(_kept(input), _kept(start)))
+        start = torch.zeros_like(state) if hx is None else hx
+        _record(self._recorded, Arguments(_kept(input), _kept(start)), state)
         return state

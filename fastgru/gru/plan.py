@@ -1,5 +1,6 @@
 """Describes a call once and chooses its code once; calls like it reuse the plan."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ def plan_of(
     if (modes := _torch.modes(x, options[CELL])) is None:
         return _new_plan(x, hx, weights, Options(*options), ragged, per_step, tensors), checked
     backend, kernel = request.name, cache.forced_kernel.get()
-    sizes = _sizes_of(x, options, ragged)
+    sizes = _size_class_of(x.shape, options[CELL], options[BATCH_FIRST], ragged)
     key = (options, sizes, len(tensors), hx is None, given, modes, backend, kernel)
     if (plan := cache.find(key, tensors)) is None:
         plan = _new_plan(x, hx, weights, Options(*options), ragged, per_step, tensors)
@@ -63,19 +64,16 @@ def plan_of(
     return plan, checked
 
 
-def _sizes_of(x: Tensor, options: OptionValues, ragged: Ragged | None) -> Hashable:
+@functools.lru_cache(maxsize=256)  # a hit takes a third of the time, which a streaming step notices
+def _size_class_of(
+    shape: torch.Size, cell: bool, batch_first: bool, ragged: Ragged | None
+) -> Hashable:
     """The input's shape with its length rounded, so that new lengths find an earlier plan."""
-    shape = x.shape
-    if options[CELL] or len(shape) < 2:
+    if cell or not shape:
         return shape
-    if ragged is not None:
-        steps, batch, packed, packable = ragged
-        return size_class(steps), batch, packed and size_class(shape[0]), packable, shape[-1]
-    if len(shape) != 3:
-        return size_class(shape[0]), shape[1]
-    if options[BATCH_FIRST]:
-        return shape[0], size_class(shape[1]), shape[2]
-    return size_class(shape[0]), shape[1], shape[2]
+    sizes, axis = list(shape), int(bool(batch_first) and len(shape) == 3)
+    sizes[axis] = size_class(sizes[axis])
+    return *sizes, ragged and (size_class(ragged.steps), *ragged[1:])
 
 
 def _check_ragged(

@@ -24,8 +24,9 @@ class _VmapInfo(Protocol):
 
 def stack(call: Call, *operands: *Operands) -> Results:
     tensors = flatten(operands)
-    given = tensors if call.needs is None else _snapshots.views(tensors)
-    return _forward(Scan(call, dispatch.request.name), *given)[:2]
+    if call.needs is not None:  # as in an eager call, the caller may refill a strided input
+        tensors = _snapshots.views([operands[0].contiguous(), *tensors[1:]])
+    return _forward(Scan(call, dispatch.request.name), *tensors)[:2]
 
 
 def _folded(scan: Scan, count: int, tensors: Tensors, mapped: Axes, rows: Axes) -> Tensors | None:

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pack_padded_sequence
 
 import fastgru
 from fastgru.backends.torch import reference
-from tests.oracle import assert_close
+from tests.oracle import assert_close, gradients, pair
 
 COUNT = 3
 
@@ -146,3 +146,29 @@ def test_dropout_differs_between_members_that_share_their_input():
         torch.ones(2, 2, 2, 16)
     )
     assert not torch.allclose(first, second, atol=1e-6)
+
+
+@pytest.mark.parametrize("cell", [False, True])
+def test_no_grad_inside_grad_hides_a_call_from_an_outer_backward_too(cell):
+    def second_order(module, x):
+        def loss(weights):
+            with torch.no_grad():
+                target = func.functional_call(module, weights, x.cos())[0]
+            return (func.functional_call(module, weights, x)[0] - target).square().sum()
+
+        first = func.grad(loss)(dict(module.named_parameters()))
+        return gradients(list(first.values()), module.parameters())
+
+    (ours, stock), x = pair(3, 5, cell=cell), torch.randn(4, 3)
+    assert_close(second_order(ours, x), second_order(stock, x.double()))
+
+
+def test_a_batch_first_input_may_be_refilled_before_the_pullback():
+    def pulled_back(module, x):
+        weights = dict(module.named_parameters())
+        output, pull = func.vjp(lambda own: func.functional_call(module, own, x)[0], weights)
+        x.zero_()
+        return flat(pull(torch.ones_like(output)))
+
+    (ours, stock), x = pair(3, 5, batch_first=True), torch.randn(2, 4, 3)
+    assert_close(pulled_back(ours, x.clone()), pulled_back(stock, x.double()))

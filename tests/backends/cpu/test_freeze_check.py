@@ -228,3 +228,9 @@ def test_print_shows_each_choice_and_the_error_while_it_holds():
     assert float(error.removesuffix("%)")) / 100 == pytest.approx(measured, rel=0.2)
     frozen.load_state_dict(fastgru.freeze(nn.GRU(20, 200)).state_dict())
     assert repr(frozen).endswith("frozen=(ih_l0: float32, hh_l0: float32))")
+
+
+@pytest.mark.parametrize(("value", "words"), [(0.0, "only zeros"), (torch.nan, "not finite")])
+def test_an_example_that_can_show_nothing_is_refused(value, words):
+    with pytest.raises(ValueError, match=words):
+        fastgru.freeze(nn.GRU(64, 64), INT8, example=torch.full((5, 1, 64), value))
