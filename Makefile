@@ -24,8 +24,8 @@ quick: lint
 
 # The GPU code on simulated cards, under the oldest CUDA build of PyTorch that is supported.
 test-card: $(VENV)/tools $(CARD)/lib/libcuda.so.1
-	$(PYTEST_ON_CARD) tests/card
-	SIMULATED_CARD_REHEARSES=1 $(PYTEST_ON_CARD) -m gpu --ignore tests/card
+	$(PYTEST_ON_CARD) -m "not gpu" tests/card
+	SIMULATED_CARD_REHEARSES=1 $(PYTEST_ON_CARD) -m gpu
 
 # A wheel built from the source archive, tested away from the source tree.
 test-package: $(VENV)/tools

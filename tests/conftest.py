@@ -13,6 +13,7 @@ else:
 import fastgru
 from fastgru.checking import first_use
 from fastgru.dispatch import cache
+from fastgru.loss import check as loss_check
 from tests import card
 from tests.oracle import device_of
 
@@ -23,6 +24,8 @@ GPU_FILES = (
     "tests/backends/cuda/test_shared.py",
     "tests/backends/gpu/test_products.py",
     "tests/backends/triton/test_recurrence.py",
+    "tests/card/test_first_use.py",
+    "tests/card/test_routes.py",
 )
 
 
@@ -39,16 +42,15 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_call():
+def pytest_runtest_call(item):
     """A rehearsal stops where a test fails on the zeros that it has read from a simulated card."""
-    if not card.REHEARSING:
+    if not card.REHEARSING or item.nodeid.startswith("tests/card/"):
         return (yield)
     try:
         with card.listening("read") as reads:
             return (yield)
-    except Exception as error:
-        no_rows = "shape of torch.Size([0," in str(error)  # a mask has chosen them
-        if reads and (isinstance(error, AssertionError) or no_rows):
+    except AssertionError:
+        if reads:
             pytest.xfail("it needs the card's numbers")
         raise
 
@@ -63,8 +65,9 @@ def signals_arrive():
 
 @pytest.fixture(autouse=True)
 def afresh(monkeypatch):
-    if torch.cuda.is_available():  # the tests check the kernels; a child for each size takes hours
+    if torch.cuda.is_available():  # the tests check the kernels themselves
         monkeypatch.setattr(first_use, "problem", lambda *_: None)
+        monkeypatch.setattr(loss_check, "problem", lambda *_: None)
     cache.forget()  # a test may have planted a choice
     torch.manual_seed(0)
 

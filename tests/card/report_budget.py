@@ -24,7 +24,7 @@ from tests import card
 
 WORKERS = runner.workers_for(cores=16, card_bytes=79 << 30)
 START_SECONDS = 6  # of Python, PyTorch and a CUDA context on an H100's host
-COMPILE_SECONDS = 1.5  # for one binary: about three times the mean on a Zen 5 core
+COMPILE_SECONDS = 1.5  # for one binary: about three times the mean on a Zen 3 core
 PRELOADED = ["__main__", "pytest", "triton", "torch._dynamo"]
 
 
