@@ -138,13 +138,14 @@ def _on_tensors(
     return tuple([function(v, *arguments) if isinstance(v, Tensor) else v for v in values])
 
 
-def allocator(device: torch.device, on_card: bool) -> Callable[..., Tensor]:
-    """A function of shape, strides and dtype. A card must be the current one: this is what
-    Inductor's programs call, since it skips the dispatcher."""
-    if on_card:
+def allocator(device: torch.device) -> Callable[..., Tensor]:
+    """A function of shape, strides and dtype. A card must be the current one.
+
+    This is what Inductor's programs call. It skips the dispatcher, and takes a third of the time.
+    """
+    if device.type in ("cpu", "cuda"):
         return getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}")
-    empty = functools.partial(torch.empty_strided, device=device)
-    return lambda shape, strides, dtype: empty(shape, strides, dtype=dtype)
+    return lambda shape, strides, dtype: torch.empty(shape, dtype=dtype, device=device)
 
 
 def guard(tensors: Sequence[Tensor], any_size: Collection[int] = ()) -> Callable[..., bool]:

@@ -24,10 +24,7 @@ class GruArguments {
     gru.features = x_.size(-1);
     gru.set = set;
     input.schedule = {x_.rank() == 3 ? x_.size(0) : 1, x_.size(-2)};
-    if (const Tensor lengths{layout.attr("lengths"), "lengths"}) read_lengths(lengths);
-    const Tensor resets(layout.attr("reset"), "reset");
-    if (resets && resets.count() != input.schedule.capacity()) resets.fail("has the wrong shape");
-    input.schedule.resets = resets.data<bool>();
+    if (!layout.is_none()) read_layout(layout);
     input.x = sequence(x_, gru.features);
     if (!multipliers.is_none()) read_multipliers(multipliers);
 
@@ -143,6 +140,13 @@ class GruArguments {
       if (dropout.size(0) != gru.layers - 1) dropout.fail("have the wrong shape");
       input.dropout_mask = sequences(dropout, gru.directions * gru.hidden);
     }
+  }
+
+  void read_layout(nb::handle given) {
+    if (const Tensor lengths{given.attr("lengths"), "lengths"}) read_lengths(lengths);
+    const Tensor resets(given.attr("reset"), "reset");
+    if (resets && resets.count() != input.schedule.capacity()) resets.fail("has the wrong shape");
+    input.schedule.resets = resets.data<bool>();
   }
 
   void read_lengths(const Tensor& given) {

@@ -1,8 +1,9 @@
 """Sizes that are known only when a program runs, since they follow from the input's length."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, TypeVar
 
 
@@ -33,6 +34,10 @@ Count = TypeVar("Count", int, Size)
 
 def ceil_div(count: Count, size: "int | Count") -> Count:
     return -(-count // size)
+
+
+def dense_strides(shape: Sequence[int | Size]) -> tuple[int | Size, ...]:
+    return tuple(accumulate(shape[::-1], operator.mul, initial=1))[-2::-1]
 
 
 def evaluator(values: tuple[object, ...]) -> Callable[[int, int], Any]:

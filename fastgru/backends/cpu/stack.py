@@ -1,16 +1,29 @@
 """A whole stack in one call of the extension, forward and backward."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
 from torch import Tensor, get_num_threads
 
-from fastgru.backends.interface import NO_MULTIPLIERS, Call, Gradients, Layout, Multipliers, Needs
+from fastgru import _torch
+from fastgru.backends.interface import (
+    DENSE,
+    NO_MULTIPLIERS,
+    Call,
+    Gradients,
+    Layout,
+    Multipliers,
+    Needs,
+    Results,
+)
+from fastgru.backends.sizes import dense_strides
 
 BFLOAT16_DOTS = "bfloat16"  # the kernel whose products may round their operands
 # malloc takes larger blocks fresh from the system each time, which costs a quarter of a step.
 _RECYCLED_FLOATS = 1 << 21
+_new = _torch.allocator(torch.device("cpu"))
 
 
 def saved_floats(call: Call, positions: int) -> int:
@@ -32,19 +45,22 @@ class NativeStack:
             relu=call.form.relu,
             bfloat16_dots=kernel == BFLOAT16_DOTS,
         )
-        self._step_shape, self._state_shape = call.output_shape[1:], call.state_shape
-        gates, count = 3 * call.hidden, 4 if call.bias else 2
-        self._weight_shapes: list[tuple[int, ...]] = [
-            shape
-            for features in call.input_sizes
-            for shape in ((gates, features), (gates, call.hidden), (gates,), (gates,))[:count]
+        self._step_shape, self._output_strides = (
+            call.output_shape[1:],
+            dense_strides(call.output_shape),
+        )
+        self._state = call.state_shape, dense_strides(call.state_shape)
+        # The kernel sums in float32. It rounds the matrices' gradients, and autograd the rest.
+        self._weights = [
+            (shape, dense_strides(shape), call.dtype if len(shape) == 2 else torch.float32)
+            for shape in call.weight_shapes
         ]
 
     def new_saved(self, x: Tensor) -> Tensor:
         floats = saved_floats(self._call, x.numel() // self._call.input_size)
         if floats >= _RECYCLED_FLOATS:
             return self._extension.recycled(floats)
-        return x.new_empty(floats, dtype=torch.float32)
+        return _new((floats,), (1,), torch.float32)
 
     def forward(
         self,
@@ -54,12 +70,16 @@ class NativeStack:
         layout: Layout,
         multipliers: Multipliers,
         saved: Tensor | None,
-    ) -> tuple[Tensor, Tensor | None]:
-        output = x.new_empty(x.shape[0], *self._step_shape)
-        h_n = None if self._call.cell else x.new_empty(*self._state_shape)
-        given = None if multipliers is NO_MULTIPLIERS else multipliers
+    ) -> Results:
+        dtype = x.dtype
+        output = _new((x.shape[0], *self._step_shape), self._output_strides, dtype)
+        h_n = None if self._call.cell else _new(*self._state, dtype)
+        steps = (
+            None if layout is DENSE else layout
+        )  # reading a record takes a tenth of a small step
+        factors = None if multipliers is NO_MULTIPLIERS else multipliers
         self._extension.stack_forward(
-            self._gru, x, h0, weights, layout, given, saved, output, h_n, get_num_threads()
+            self._gru, x, h0, weights, steps, factors, saved, output, h_n, get_num_threads()
         )
         return output, h_n
 
@@ -74,19 +94,13 @@ class NativeStack:
         grad_h_n: Tensor | None,
         needs: Needs,
     ) -> Gradients:
-        # The kernel sums in the float32 of `saved`. It rounds the matrices, and autograd the rest.
-        new, shapes = saved.new_empty, self._weight_shapes
-        if not needs.weights:
-            of_weights = []
-        elif needs.groups:
-            of_weights = [new(needs.groups, *shape) for shape in shapes]
-        elif x.dtype is saved.dtype:
-            of_weights = [new(*shape) for shape in shapes]
+        if needs.groups:
+            of_weights = [saved.new_empty(needs.groups, *shape) for shape, _, _ in self._weights]
         else:
-            of_weights = [(x if len(shape) == 2 else saved).new_empty(*shape) for shape in shapes]
+            of_weights = list(starmap(_new, self._weights)) if needs.weights else []
         found = Gradients(
-            new(*x.shape) if needs.x else None,
-            new(*self._state_shape) if needs.h0 else None,
+            saved.new_empty(*x.shape) if needs.x else None,
+            _new(*self._state, torch.float32) if needs.h0 else None,
             of_weights,
             self._zeros_for(multipliers.decay, x) if needs.decay else None,
             self._zeros_for(multipliers.hold, x) if needs.hold else None,
@@ -95,8 +109,8 @@ class NativeStack:
             self._gru,
             x,
             weights,
-            layout,
-            multipliers,
+            None if layout is DENSE else layout,
+            None if multipliers is NO_MULTIPLIERS else multipliers,
             saved,
             grad_output,
             grad_h_n,
@@ -106,7 +120,8 @@ class NativeStack:
         )
         return found
 
-    def _zeros_for(self, factor: Any, x: Tensor) -> Tensor:
+    def _zeros_for(self, factor: Tensor | None, x: Tensor) -> Tensor:
         """The kernel sums a factor's gradient over the layers and units that share it."""
+        assert factor is not None
         shape = (len(factor), *x.shape[:-1], self._call.directions, factor.shape[-1])
         return x.new_zeros(shape, dtype=torch.float32)

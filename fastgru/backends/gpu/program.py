@@ -3,15 +3,14 @@
 import contextlib
 import math
 from collections.abc import Callable, Sequence
-from itertools import accumulate
-from operator import itemgetter, mul
+from operator import itemgetter
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from fastgru import _torch
-from fastgru.backends.sizes import Size, ceil_div, evaluator
+from fastgru.backends.sizes import Size, ceil_div, dense_strides, evaluator
 
 # The index of an address in a call's list of them: first those of tensors, and from the end those
 # within tensors.
@@ -43,7 +42,7 @@ class Program:
         self.context: Any = None  # the driver's, if the steps need it to be current
         self.binaries: set[str] = set()  # describes the code that the steps run
         self.blocks_wait = False  # in some launch, on each other, so that it could hang
-        self._allocate = _torch.allocator(device, self.card is not None)
+        self._allocate = _torch.allocator(device)
         self._strided = [True]
         self._shapes: list[Shape] = []  # of the new tensors
         self._dtypes: list[torch.dtype] = []
@@ -117,7 +116,7 @@ class Program:
 
     def returns(self, *results: Pointer) -> "Program":
         self._results = itemgetter(*results)
-        strides = [tuple(accumulate(shape[::-1], mul, initial=1))[-2::-1] for shape in self._shapes]
+        strides = [dense_strides(shape) for shape in self._shapes]
         self._evaluate = evaluator((self._shapes, strides, self._offsets, self._late))
         return self
 
