@@ -40,19 +40,34 @@ struct Strips {
   static FASTGRU_INLINE Index vectors(Format format, Index inputs) {
     return (format == Format::int8 ? kStripHeaders : 1) + ceil_div(inputs, per_lane(format));
   }
+  // The K of a float32 product that would take as much time and memory.
+  FASTGRU_INLINE Index cost(Index inputs) const { return ceil_div(inputs, per_lane(format)); }
 };
 
-// A dense matrix of (3 * hidden, inputs) as PyTorch lays it out, with a bias for each row. In int8
-// each row has a scale too, and no value is -128.
+// A dense matrix of (gates * hidden, inputs) as PyTorch lays it out, with an optional bias for each
+// row. In int8 each row has a scale too, and no value is -128.
 struct StoredMatrix {
   const void* values;
   Format format;
   Index hidden, inputs;
   const float *bias, *scale = nullptr;
+  Index gates = 3;  // 1 for a linear layer, whose outputs are then `hidden`
 };
 
-// Packs a matrix for `set` alone. Returns the bytes of `strips`, which may be null to ask for them.
-Index pack(const InstructionSet& set, const StoredMatrix& matrix, void* strips);
+// Packs a matrix for `set` alone, into `packed_bytes` of memory.
+Index packed_bytes(const InstructionSet& set, const StoredMatrix& matrix);
+Strips pack(const InstructionSet& set, const StoredMatrix& matrix, void* memory);
+
+// A linear layer, packed with one gate. Running it changes nothing here.
+struct FrozenLinear {
+  Index outputs, inputs;
+  InstructionSet set;
+  Strips weights;
+};
+
+// Fills the dense (rows, outputs) `output` with `x @ weight.T + bias`. It may not overlap `x`.
+Index linear_forward(const FrozenLinear& layer, const Matrix& x, float* output, Threads threads,
+                     void* workspace);
 
 // Live weights, which each run packs for itself, or in their place the strips that `pack` made.
 struct Linear {

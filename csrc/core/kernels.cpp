@@ -1,10 +1,11 @@
 // Compiled once for each instruction set, which FASTGRU_ISA names.
 #include "layer_backward.h"
+#include "linear.h"
 #include "linear_loss.h"
 
 namespace fastgru::FASTGRU_ISA {
 
-extern const Kernels kernels = {kLanes,       pack_stored,   layer_forward, layer_backward,
-                                loss_forward, loss_backward, linear_loss};
+extern const Kernels kernels = {kLanes,         pack_stored,  linear_forward, layer_forward,
+                                layer_backward, loss_forward, loss_backward,  linear_loss};
 
 }

@@ -62,7 +62,7 @@ struct Layer : Gru, Input {
   }
   // The K of a float32 product that would take as much time and memory.
   FASTGRU_INLINE Index cost(const Linear& linear, Index inputs) const {
-    return ceil_div(inputs, paired() ? 2 : Strips::per_lane(linear.frozen.format));
+    return paired() ? ceil_div(inputs, 2) : linear.frozen.cost(inputs);
   }
   FASTGRU_INLINE bool scales_state() const { return decay || recurrent_mask; }
   FASTGRU_INLINE bool plain() const { return !(reset_before || relu || hold[0] || scales_state()); }
@@ -79,6 +79,7 @@ struct Layer : Gru, Input {
 struct Kernels {
   Index lanes;
   void (*pack)(const StoredMatrix&, float* strips);
+  Index (*linear_forward)(const FrozenLinear&, const Matrix&, float* output, Threads, Arena);
   Index (*layer_forward)(const Layer&, const Forward&, Threads, Arena);
   Index (*layer_backward)(const Layer&, const Backward&, Threads, Arena);
   void (*loss_forward)(const Loss&, Threads);

@@ -1,8 +1,8 @@
 // Multiplies rows by one weight matrix of a GRU, for a range of hidden units of all three gates.
 #pragma once
 
+#include "frozen.h"
 #include "partition.h"
-#include "strips.h"
 
 namespace fastgru::FASTGRU_ISA {
 
@@ -24,37 +24,6 @@ struct Usage {
   Index calls, rows;            // in all
 };
 
-// Memory for rows that are rounded to pairs of bfloat16, or to bytes behind their scale.
-class RoundedRows {
- public:
-  RoundedRows(Arena& memory, Index most_rows, Index most_inputs)
-      : stride_((round_up(words(most_inputs, true), kLanes) + kLanes) | kLanes),  // an odd one
-        rows_(memory.take<float>(most_rows * stride_)),
-        pointers_(memory.take<const float*>(most_rows)) {}
-
-  const float* const* to_pairs(const float* const* rows, Index count, Index inputs) const {
-    for (Index i = 0; i < count; ++i) pair_up(place(i), const_cast<float*>(rows[i]), inputs);
-    return pointers_;
-  }
-  const float* const* to_bytes(const float* const* rows, Index count, Index inputs,
-                               bool is_unsigned) const {
-    for (Index i = 0; i < count; ++i) quantize(rows[i], inputs, is_unsigned, place(i));
-    return pointers_;
-  }
-
- private:
-  float* place(Index i) const {
-    pointers_[i] = rows_ + i * stride_ + kLanes;
-    return rows_ + i * stride_ + kLanes;
-  }
-
-  const Index stride_;
-  float* const rows_;
-  const float** const pointers_;
-};
-
-// With frozen weights each sum has one order whatever the tile, so a row's result is the same to
-// the bit with any batch mates and threads, and however its sequence is cut into calls.
 class Projector {
  public:
   const Planes sums;
@@ -91,103 +60,74 @@ class Projector {
     const Linear* const linear = &(layer_.weights[direction].*which_);
     if (linear == linear_) return;
     linear_ = linear;
-    is_packed_ = linear->frozen.data;
+    is_packed_ = false;
     middle_ = list_strips({0, gates_apart_ ? 2 : 3}, strips_);
     end_ = gates_apart_ ? list_strips({2, 3}, middle_) : middle_;
   }
 
   // Fills the planes of `sums`: all of them, or those of the gates that go first or second.
   FASTGRU_INLINE void operator()(const float* const* rows, Index count, bool second = false) {
-    const Strip *const begin = second ? middle_ : strips_, *const end = second ? end_ : middle_;
-    const Format format = linear_->frozen.format;
-    if (in_place_)
-      multiply_in_place(rows, count, begin, end);
-    else if (format == Format::float32 && !layer_.paired())
-      multiply<FloatDots<Type::float32>, true>(rows, count, begin, end);
-    else
-      multiply_narrow(rows, count, begin, end, format);
-    if (end == end_) is_packed_ = kept_, backwards_ = !backwards_;
+    const StripList list = {second ? middle_ : strips_, second ? end_ : middle_, backwards_};
+    if (const Strips& frozen = linear_->frozen; frozen.data) {
+      rows = rounded_.for_frozen(frozen, layer_.set, rows, count, inputs_);
+      multiply_frozen(frozen, layer_.set, {rows, inputs_, units_.size()}, count, list);
+    } else if (in_place_) {
+      multiply_in_place(rows, count, list);
+    } else if (layer_.paired()) {
+      multiply_paired(rows, count, list);
+    } else {
+      multiply_live<FloatDots<Type::float32>>(rows, count, list);
+    }
+    if (list.end == end_) is_packed_ = kept_, backwards_ = !backwards_;
   }
 
  private:
   // Lists the strips of some gates, and repeats the last to fill a tile. Those of the last vector
   // of units come first, so that the others overwrite what they spill into the next row.
   Strip* list_strips(Range gates, Strip* const list) const {
-    const auto [frozen, format] = linear_->frozen;
+    const Strips& frozen = linear_->frozen;
     const Index vectors = ceil_div(units_.size(), kLanes);
-    const Index floats = kLanes * Strips::vectors(format, words(inputs_, layer_.paired()));
-    float* const all = frozen ? (float*)frozen + units_.begin / kLanes * 3 * floats : packed_;
+    const Index floats = kLanes * (1 + words(inputs_, layer_.paired()));
     Index count = 0;
     for (Index i = 0; i < vectors; ++i) {
       const Index vector = i ? i - 1 : vectors - 1, unit = units_.begin + vector * kLanes;
       for (Index gate = gates.begin; gate < gates.end; ++gate, ++count) {
         const Index place = in_place_ ? 0 : kept_ ? 3 * vector + gate : count % kTileVectors;
-        list[count] = {all + place * floats, sums[gate] + vector * kLanes,
-                       gate * layer_.hidden + unit, min(kLanes, units_.end - unit)};
+        float* const data = frozen.data ? frozen_strip(frozen, inputs_, unit / kLanes * 3 + gate)
+                                        : packed_ + place * floats;
+        list[count] = {data, sums[gate] + vector * kLanes, gate * layer_.hidden + unit,
+                       min(kLanes, units_.end - unit)};
       }
     }
-    for (; count % kTileVectors && !in_place_; ++count) list[count] = list[count - 1];
-    return list + count;
+    return in_place_ ? list + count : fill_tiles(list, count);
   }
 
-  // Calls body(first, count) for runs of `together` strips. All but the first run alternate their
-  // order from call to call, and so start on the weights that are still in the cache.
-  template <int together, class Body>
-  FASTGRU_INLINE void for_runs(const Strip* begin, const Strip* end, const Body& body) const {
-    const Index runs = ceil_div(end - begin, together);
-    for (Index i = 0; i < runs; ++i) {
-      const Strip* const first = begin + (i && backwards_ ? runs - i : i) * together;
-      body(first, min(together, end - first));
-    }
-  }
-
-  template <class Dots, bool may_be_live>
-  FASTGRU_INLINE void multiply(const float* const* rows, Index count, const Strip* begin,
-                               const Strip* end) const {
-    // With very few rows a tile takes twice the strips or, if it may, keeps partial sums.
-    constexpr int kWideRows = Dots::kRows < 6 ? 1 : 2, kWide = 2 * kTileVectors;
-    const bool live = may_be_live && !linear_->frozen.data;
+  template <class Dots>
+  FASTGRU_INLINE void multiply_live(const float* const* rows, Index count,
+                                    const StripList& list) const {
     StripProduct p = {rows, inputs_, units_.size()};
-    const auto multiply_run = [&](const Strip* first, Index strips) INLINE_LAMBDA {
+    list.for_runs<kTileVectors>([&](const Strip* first, Index strips) INLINE_LAMBDA {
       p.strips = first;
       for (Index s = 0; s < strips && !is_packed_; ++s)
         pack_strip(*linear_, first[s].first, first[s].width, layer_.paired(), first[s].data);
-      if (strips == kWide)
-        return with_constant<kWideRows>(
-            count, [&]<int n>() INLINE_LAMBDA { multiply_strips<Dots, n, kWide, 1>(p, 0, 1); });
       for_even_tiles<Dots::kRows>(count, [&]<int n>(Index row, Index tiles) INLINE_LAMBDA {
-        constexpr int parts = may_be_live ? partial_sums(n, kTileVectors) : 1;
-        (live ? multiply_strips<Dots, n, kTileVectors, parts>
-              : multiply_strips<Dots, n, kTileVectors, 1>)(p, row, tiles);
+        multiply_strips<Dots, n, kTileVectors, partial_sums(n, kTileVectors)>(p, row, tiles);
       });
-    };
-    if (count <= kWideRows && !live)
-      for_runs<kWide>(begin, end, multiply_run);
-    else
-      for_runs<kTileVectors>(begin, end, multiply_run);
+    });
   }
 
-  __attribute__((noinline)) void multiply_narrow(const float* const* rows, Index count,
-                                                 const Strip* begin, const Strip* end,
-                                                 Format format) const {
-    if (format == Format::float32)
-      return multiply<FloatDots<Type::float32, kHasPairs>, true>(
-          rounded_.to_pairs(rows, count, inputs_), count, begin, end);
-    if (format == Format::bfloat16)
-      return multiply<FloatDots<Type::bfloat16>, false>(rows, count, begin, end);
-    if (format == Format::float16)
-      return multiply<FloatDots<Type::float16>, false>(rows, count, begin, end);
-    const bool native = kHasByteDots && layer_.set.int8_dots;
-    rows = rounded_.to_bytes(rows, count, inputs_, native && kByteDotsAreUnsigned);
-    if (native) return multiply<ByteDots<kHasByteDots>, false>(rows, count, begin, end);
-    multiply<ByteDots<false>, false>(rows, count, begin, end);
+  __attribute__((noinline)) void multiply_paired(const float* const* rows, Index count,
+                                                 const StripList& list) const {
+    if constexpr (kHasPairs)
+      multiply_live<FloatDots<Type::float32, kHasPairs>>(rounded_.to_pairs(rows, count, inputs_),
+                                                         count, list);
   }
 
   __attribute__((noinline)) void multiply_in_place(const float* const* rows, Index count,
-                                                   const Strip* begin, const Strip* end) const {
+                                                   const StripList& list) const {
     with_constant<3>(int(linear_->weight.first.type) + 1, [&]<int code>() INLINE_LAMBDA {
       constexpr Type type = Type(code - 1);
-      for_runs<kTileVectors>(begin, end, [&](const Strip* first, Index strips) INLINE_LAMBDA {
+      list.for_runs<kTileVectors>([&](const Strip* first, Index strips) INLINE_LAMBDA {
         for (Index s = 0; s < strips; ++s) {
           const StripProduct p = {rows, inputs_, units_.size(), first + s};
           Index row = 0;

@@ -31,18 +31,18 @@ void pack_narrow_strip(const StoredMatrix& matrix, Index first, Index width, flo
       if (is_int8) sums[lane] += row[k];
     }
   }
-  store(strip + kStripBias * kLanes, load(matrix.bias + first, width));
+  if (matrix.bias) store(strip + kStripBias * kLanes, load(matrix.bias + first, width));
   if (!is_int8) return;
   store(strip + kStripScale * kLanes, load(matrix.scale + first, width));
   store(strip + kStripSum * kLanes, (Floats)sums);
 }
 
 inline void pack_stored(const StoredMatrix& matrix, float* strip) {
-  const auto [values, format, hidden, inputs, bias, scale] = matrix;
-  const Linear linear = {dense(const_cast<void*>(values), 3 * hidden, inputs),
+  const auto [values, format, hidden, inputs, bias, scale, gates] = matrix;
+  const Linear linear = {dense(const_cast<void*>(values), gates * hidden, inputs),
                          {const_cast<float*>(bias)}};
   for (Index unit = 0; unit < hidden; unit += kLanes)
-    for (Index gate = 0; gate < 3; ++gate, strip += Strips::vectors(format, inputs) * kLanes) {
+    for (Index gate = 0; gate < gates; ++gate, strip += Strips::vectors(format, inputs) * kLanes) {
       const Index first = gate * hidden + unit, width = min(kLanes, hidden - unit);
       if (format == Format::float32)
         pack_strip(linear, first, width, false, strip);
@@ -51,6 +51,10 @@ inline void pack_stored(const StoredMatrix& matrix, float* strip) {
       else
         pack_narrow_strip<std::uint16_t, 1>(matrix, first, width, strip);
     }
+}
+
+FASTGRU_INLINE float* frozen_strip(const Strips& weights, Index inputs, Index number) {
+  return (float*)weights.data + number * Strips::vectors(weights.format, inputs) * kLanes;
 }
 
 // A strip, where its sums go, and which rows of the weight matrix it holds.

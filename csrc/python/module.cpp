@@ -70,20 +70,33 @@ void stack_backward(const Gru& options, nb::handle x, nb::handle weights, nb::ha
 }
 
 // Fills `result` with the strips of a matrix.
-void pack_strips(nb::handle weights, nb::handle biases, nb::handle scales, nb::handle result) {
+void pack_strips(nb::handle weights, nb::handle biases, nb::handle scales, nb::handle result,
+                 Index gates) {
+  if (gates != 1 && gates != 3) throw std::invalid_argument("a matrix has 1 or 3 gates");
   const Tensor weight(weights, "the weight"), scale(scales, "the scale"), out(result, "the strips");
-  const Index hidden = weight.size(0) / 3, inputs = weight.size(1);
+  const Index hidden = weight.size(0) / gates, inputs = weight.size(1);
   const StoredMatrix matrix = {
-      .values = weight.shaped({3 * hidden, inputs}).dense().address(),
+      .values = weight.shaped({gates * hidden, inputs}).dense().address(),
       .format = weight.format(),
       .hidden = hidden,
       .inputs = inputs,
-      .bias = Tensor(biases, "the bias").required().shaped({3 * hidden}).data<float>(),
-      .scale = scale.shaped({3 * hidden}).data<float>()};
+      .bias = Tensor(biases, "the bias").required().shaped({gates * hidden}).data<float>(),
+      .scale = scale.shaped({gates * hidden}).data<float>(),
+      .gates = gates};
   if (matrix.format == Format::int8) scale.required();
-  if (out.strips(hidden, inputs, chosen_set.lanes).format != matrix.format)
+  if (out.strips(hidden, inputs, chosen_set.lanes, gates).format != matrix.format)
     out.fail("have the wrong dtype");
   pack(chosen_set, matrix, out.result().address());
+}
+
+void frozen_linear(nb::handle input, nb::handle strips, nb::handle result, int threads) {
+  const Tensor x(input, "the input"), output(result, "the output");
+  const Index rows = x.size(0), inputs = x.size(1), outputs = output.size(1);
+  const FrozenLinear layer = {
+      outputs, inputs, active_set(),
+      Tensor(strips, "the strips").strips(outputs, inputs, chosen_set.lanes, /*gates=*/1)};
+  run(linear_forward, layer, x.shaped({rows, inputs}).matrix(),
+      output.shaped({rows, outputs}).result().data<float>(), from_pool(threads));
 }
 
 // `given` is a `Targets` of `loss_interface.py`, whose classes have at most two dimensions.
@@ -220,6 +233,7 @@ NB_MODULE(_cpu, module) {
   define(module, "stack_forward", stack_forward);
   define(module, "stack_backward", stack_backward);
   define(module, "pack", pack_strips);
+  define(module, "linear", frozen_linear);
   define(module, "loss_forward", masked_forward);
   define(module, "loss_backward", masked_backward);
   define(module, "linear_loss", fused_linear_loss);

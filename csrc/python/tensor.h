@@ -144,10 +144,10 @@ class Tensor {
     return *this ? Lines{line(), rank() > 2 ? stride(-3) : 0, stride(-2), starts} : Lines{};
   }
 
-  Strips strips(Index hidden, Index inputs, Index lanes) const {
+  Strips strips(Index hidden, Index inputs, Index lanes, Index gates = 3) const {
     const Format own = format();
-    shaped(
-        {3 * ceil_div(hidden, lanes), Strips::vectors(own, inputs), lanes * Strips::per_lane(own)});
+    shaped({gates * ceil_div(hidden, lanes), Strips::vectors(own, inputs),
+            lanes * Strips::per_lane(own)});
     return {dense().address(), own};
   }
 

@@ -33,13 +33,20 @@ def prepare(call: Call, kernel: str) -> NativeStack:
     return NativeStack(extension, call, kernel)
 
 
-def pack(matrix: Stored) -> Tensor:
-    """A frozen matrix as the strips that this processor's kernel reads."""
-    if not extension or not matrix.weight.numel():  # no kernel serves a cell without inputs
-        return one_lane_strips(matrix)
-    strips = new_strips(matrix.weight, extension.lanes())
-    extension.pack(*(part if part is None else part.contiguous() for part in matrix), strips)
+def pack(matrix: Stored, gates: int = 3) -> Tensor:
+    """A frozen matrix as the strips that this processor reads. A linear layer has one gate."""
+    if not extension or not matrix.weight.numel():  # no kernel serves a layer without inputs
+        return one_lane_strips(matrix, gates)
+    strips = new_strips(matrix.weight, extension.lanes(), gates)
+    extension.pack(*(part if part is None else part.contiguous() for part in matrix), strips, gates)
     return strips
+
+
+def linear(x: Tensor, strips: Tensor, outputs: int) -> Tensor:
+    """A frozen linear layer's float32 output for the matrix `x`, which may not be empty."""
+    output = x.new_empty(x.shape[0], outputs, dtype=torch.float32)
+    extension.linear(x, strips, output, get_num_threads())
+    return output
 
 
 def loss_forward(logits: Tensor, targets: Targets) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ LARGEST_BYTE = 127  # and -127 the smallest, so that two products fit in 16 bits
 class Stored(NamedTuple):
     """The same on every processor."""
 
-    weight: Tensor  # (3 * hidden, depth), in float32, 16 bits or int8
+    weight: Tensor  # (gates * hidden, depth), in float32, 16 bits or int8
     bias: Tensor  # float32
     scale: Tensor | None = None  # float32, in int8 alone: the factor of each row of `weight`
 
@@ -36,13 +36,13 @@ def _headers(dtype: torch.dtype) -> int:
     return 3 if dtype is torch.int8 else 1
 
 
-def new_strips(weight: Tensor, lanes: int) -> Tensor:
-    (gates, inputs), per_lane = weight.shape, 4 // weight.itemsize
+def new_strips(weight: Tensor, lanes: int, gates: int) -> Tensor:
+    (rows, inputs), per_lane = weight.shape, 4 // weight.itemsize
     lines = _headers(weight.dtype) + math.ceil(inputs / per_lane)
-    return weight.new_empty(3 * math.ceil(gates / 3 / lanes), lines, lanes * per_lane)
+    return weight.new_empty(gates * math.ceil(rows / gates / lanes), lines, lanes * per_lane)
 
 
-def one_lane_strips(stored: Stored) -> Tensor:
+def one_lane_strips(stored: Stored, gates: int) -> Tensor:
     """For where there is no kernel. With one lane, a strip is a row behind its header."""
     weight, bias, scale = stored
     header = torch.stack([bias] if scale is None else [bias, scale, torch.zeros_like(scale)], 1)
@@ -50,16 +50,20 @@ def one_lane_strips(stored: Stored) -> Tensor:
     rows = torch.cat(
         [header.view(weight.dtype), F.pad(weight, (0, -weight.shape[1] % per_lane))], 1
     )
-    return rows.view(3, len(rows) // 3, -1, per_lane).transpose(0, 1).flatten(0, 1)
+    return (
+        rows.view(gates, len(rows) // gates, rows.shape[1] // per_lane, per_lane)
+        .transpose(0, 1)
+        .flatten(0, 1)
+    )
 
 
-def unpack(strips: Tensor, hidden: int, depth: int) -> Stored:
+def unpack(strips: Tensor, hidden: int, depth: int, gates: int = 3) -> Stored:
     lanes, headers = strips.shape[2] * strips.itemsize // 4, _headers(strips.dtype)
 
     def matrix(part: Tensor, together: int, columns: int) -> Tensor:
-        split = part.reshape(len(part) // 3, 3, -1, lanes, together).permute(1, 0, 3, 2, 4)
-        gates = split.flatten(3).flatten(1, 2)[:, :hidden, :columns]
-        return gates.flatten(0, 1).clone(memory_format=torch.contiguous_format)
+        split = part.reshape(len(part) // gates, gates, -1, lanes, together).permute(1, 0, 3, 2, 4)
+        by_gate = split.flatten(3).flatten(1, 2)[:, :hidden, :columns]
+        return by_gate.flatten(0, 1).clone(memory_format=torch.contiguous_format)
 
     bias, *rest = matrix(strips[:, :headers].view(torch.float32), 1, 2).unbind(1)
     weight = matrix(strips[:, headers:], 4 if strips.dtype is torch.int8 else 1, depth)

@@ -53,9 +53,8 @@ struct Model {
       for (Linear* linear : {&own.input, &own.hidden}) {
         const StoredMatrix matrix = {linear->weight.first.data, Format::float32, gru.hidden,
                                      gru.hidden, linear->bias.floats()};
-        float* const strips = arrays.emplace_back(pack(gru.set, matrix, nullptr) / 4).data();
-        pack(gru.set, matrix, strips);
-        linear->frozen = {strips};
+        float* const memory = arrays.emplace_back(packed_bytes(gru.set, matrix) / 4).data();
+        linear->frozen = pack(gru.set, matrix, memory);
       }
   }
 

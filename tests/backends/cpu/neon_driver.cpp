@@ -64,9 +64,8 @@ void step_frozen(Gru gru, const Input& input, Format of_input, Format of_state, 
                                  columns,
                                  given(gates),
                                  format == Format::int8 ? given(gates) : nullptr};
-    float* const strips = inputs.emplace_back(pack(gru.set, matrix, nullptr) / 4).data();
-    pack(gru.set, matrix, strips);
-    return Linear{.frozen = {strips, format}};
+    float* const memory = inputs.emplace_back(packed_bytes(gru.set, matrix) / 4).data();
+    return Linear{.frozen = pack(gru.set, matrix, memory)};
   };
   const Weights weights = {frozen(of_input, gru.features), frozen(of_state, gru.hidden)};
   gru.weights = &weights;

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from torch.nn import functional as F
 
 import fastgru
+from fastgru.backends import cpu
+from fastgru.backends.cpu.strips import Stored, one_lane_strips, unpack
 from fastgru.freezing import precision
 from tests.oracle import Case, assert_close, check_gru
 
@@ -35,16 +37,21 @@ def on_both(module, *arguments, **keywords):
     return results
 
 
+def linear_formula(rows, weight, bias, scale):
+    """In float64 but for the rounding to bytes."""
+    if scale is None:
+        return F.linear(rows.double(), weight.double()) + bias
+    unit = rows.abs().amax(1, keepdim=True) / 127
+    whole = F.linear((rows * unit.reciprocal()).round().double(), weight.double())
+    return whole * unit * scale + bias
+
+
 def formula(state, x, h):
-    """One step from a frozen cell's `state_dict`, in float64 but for the rounding to bytes."""
+    """One step from a frozen cell's `state_dict`."""
 
     def product(rows, name):
-        weight, scale = state[f"frozen_weight_{name}"].double(), state.get(f"frozen_scale_{name}")
-        if scale is None:
-            return F.linear(rows.double(), weight) + state[f"frozen_bias_{name}"]
-        unit = rows.abs().amax(1, keepdim=True) / 127
-        whole = F.linear((rows * unit.reciprocal()).round().double(), weight)
-        return whole * unit * scale + state[f"frozen_bias_{name}"]
+        parts = (state.get(f"frozen_{part}_{name}") for part in Stored._fields)
+        return linear_formula(rows, *parts)
 
     (x_r, x_z, x_n), (h_r, h_z, h_n) = product(x, "ih").chunk(3, 1), product(h, "hh").chunk(3, 1)
     z = (x_z + h_z).sigmoid()
@@ -60,6 +67,21 @@ def test_a_step_follows_the_formula(instruction_set, dot_products, threads, dtyp
     assert cell.state_dict()["frozen_weight_hh"].dtype is dtype
     for found in on_both(cell, x, h):
         assert_close(found, formula(cell.state_dict(), x, h), 1e-6)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (2, 1000, 803), (7, 33, 48), (301, 130, 37)], ids=str)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_linear_layer(instruction_set, dot_products, threads, dtype, sizes):
+    rows, inputs, outputs = sizes
+    stored = Stored.of(torch.randn(outputs, inputs), torch.randn(outputs), dtype)
+    strips, x = cpu.pack(stored, gates=1), torch.randn(rows, inputs)
+    found = cpu.linear(x, strips, outputs)
+    assert_close(found, linear_formula(x, *stored), 1e-6)
+    assert cpu.linear(x[-1:], strips, outputs).equal(found[-1:])
+    assert cpu.linear(x.T.contiguous().T, strips, outputs).equal(found)
+    for packed in (strips, one_lane_strips(stored, gates=1)):
+        again = unpack(packed, outputs, inputs, gates=1)
+        torch.testing.assert_close(again, stored, rtol=0, atol=0)
 
 
 def test_a_cell_without_inputs_can_be_frozen():

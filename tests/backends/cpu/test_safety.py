@@ -41,6 +41,7 @@ def valid_calls():
     return {
         "stack_forward": [gru, x, state, weights, *layout, output, new(2, 3, 6)],
         "stack_backward": [gru, x, weights, *layout, output, state, grads, 3],
+        "linear": [new(4, 5), cpu.pack(Stored(new(17, 5), new(17)), 1), new(4, 17)],
         "pack": [new(18, 5), new(18), new(18), cpu.pack(Stored(new(18, 5), new(18)))],
         "loss_forward": [new(6, 7), targets, new(20), new(6)],
         "loss_backward": [new(6, 7), targets, new(20), new(6), new(6, 7)],
@@ -82,7 +83,7 @@ DAMAGE = {
 @pytest.mark.parametrize("function", valid_calls())
 def test_any_damaged_tensor_is_refused(function, damage):
     arguments, call = valid_calls()[function], getattr(cpu.extension, function)
-    threads = [] if function == "pack" else [2]
+    threads = [3] if function == "pack" else [2]  # `pack` takes the gates there
     call(*arguments, *threads)
     for holder, key, tensor in tensors_in(arguments):
         if damage == "another axis" and tensor.dtype is torch.bool:  # `reset` may have any shape
