@@ -17,7 +17,7 @@ _ROUNDINGS = 4  # times a low precision's epsilon; sound kernels have stayed bel
 _MOST_STEPS = 37  # more than any kernel stages or prefetches
 _FEWEST_STEPS = 3
 _MOST_ELEMENTS = 2**20  # of the input and the output, unless the fewest steps have more
-_FEWEST_VALUES = 16  # of a state
+_FEWEST_VALUES = 16  # in any result
 _REPEATS = 10
 
 
@@ -50,7 +50,7 @@ def agreement(
 def compare(call: Call, kernel: str) -> Record:
     """Check the binaries of the call's own passes, on a few steps of its kind of input."""
     # The few values of a tiny layer may cancel by chance, so it is judged on several draws.
-    seeds = range(math.ceil(_FEWEST_VALUES / (call.batch * call.hidden)))
+    seeds = range(math.ceil(_FEWEST_VALUES / call.hidden))
 
     def record_of(all_operands: bool) -> Record:
         trials = [Trial(call, kernel, all_operands, seed) for seed in seeds]
@@ -111,7 +111,7 @@ class Trial:
         self.stack = registry.prepare(call, kernel)
         self.stack.programs()
         self._generator = torch.Generator(call.device).manual_seed(seed)
-        self.layout, leading = _layout(call, resets=all_operands and call.directions == 1)
+        self.layout, leading = _layout(call, all_operands)
         self.weights = [each for size in call.input_sizes for each in self._weights(size)]
         self.x = self._draw(*leading, call.input_size, mean=0.5)
         self.h0 = self._draw(*call.state_shape) if all_operands else None
@@ -122,8 +122,12 @@ class Trial:
             recurrent_mask=self._draw(*call.state_shape).sigmoid() if form.recurrent_mask else None,
         )
         # With a mean, so that the sums of a tiny layer do not cancel to less than their rounding.
+        # Over many positions it shrinks, or float16 could not hold the sums.
+        mean = min(0.1, 1000 / math.prod(leading))
         shapes = ((*leading, call.directions * call.hidden), call.state_shape)
-        self.grads = [self._draw(*shape, mean=0.1, spread=0.1) for shape in shapes]
+        self.grads = [self._draw(*shape, mean=mean, spread=0.1) for shape in shapes]
+        # The groups' gradients are summed with unequal factors, so that a mix-up among them shows.
+        self._factors = 1 + torch.arange(needs.groups if needs else 0, device=call.device) % 3
 
     def run(self) -> list[Tensor]:
         """The kernel's output, h_n and needed gradients."""
@@ -133,7 +137,12 @@ class Trial:
         if needs is not None and saved is not None:
             of_output, of_h_n = self.grads
             found = stack.backward(self.x, self.weights, *controls, saved, of_output, of_h_n, needs)
-            grads = self._needed(found.x, found.h0, found.decay, found.hold, found.weights)
+            of_weights = found.weights
+            if needs.groups:
+                of_weights = [
+                    (g.movedim(0, -1).float() * self._factors).sum(-1) for g in of_weights
+                ]
+            grads = self._needed(found.x, found.h0, found.decay, found.hold, of_weights)
             leaves = self._needed(self.x, self.h0, *self.multipliers[:2], self.weights)
             results += [g.sum_to_size(leaf.shape) for g, leaf in zip(grads, leaves, strict=True)]
         return results
@@ -148,7 +157,15 @@ class Trial:
         given: Any = (x, h0, weights, self.layout, Multipliers(decay, hold, mask))
         results: Any = reference.stack(self.call, *given)
         incoming = [grad.double() for grad in self.grads]
-        grads = torch.autograd.grad(results, leaves, incoming) if leaves else ()
+        grouped = len(self._factors) > 0
+        grads = (
+            torch.autograd.grad(results, leaves, incoming, retain_graph=grouped) if leaves else ()
+        )
+        if grouped:
+            rows = self._factors[:, None].expand(-1, self.call.batch // len(self._factors))
+            scaled = [grad * rows.reshape(-1, 1) for grad in incoming]
+            count = len(weights)
+            grads = grads[:-count] + torch.autograd.grad(results, leaves[-count:], scaled)
         return [*(result.detach() for result in results), *grads]
 
     def _needed(self, x: Any, h0: Any, decay: Any, hold: Any, weights: Any) -> list[Tensor]:
@@ -176,7 +193,7 @@ class Trial:
         return values.normal_(mean, spread, generator=self._generator)
 
 
-def _layout(call: Call, resets: bool) -> tuple[Layout, tuple[int, ...]]:
+def _layout(call: Call, all_operands: bool) -> tuple[Layout, tuple[int, ...]]:
     """Also the axes of the input before its last. It is worked out on the host."""
     batch, width = call.batch, call.directions * call.hidden + call.input_size
     most = _MOST_STEPS if call.device.type == "cuda" else _FEWEST_STEPS  # the interpreter is slow
@@ -189,7 +206,7 @@ def _layout(call: Call, resets: bool) -> tuple[Layout, tuple[int, ...]]:
         sizes = reference.live_steps(lengths, steps).sum(1)
         offsets, leading = sizes.cumsum(0) - sizes, (int(sizes.sum()),)
     elif call.ragged:
-        lengths = steps - rows * 11 % (steps + 1)
+        lengths = steps - (rows + all_operands) % (steps + 1)  # so even a single row meets padding
     reset = torch.arange(math.prod(leading), device="cpu").view(leading) % 5 == 4
-    parts = (offsets, lengths, reset if resets else None)
+    parts = (offsets, lengths, reset if all_operands and call.directions == 1 else None)
     return Layout(*(None if part is None else part.to(call.device) for part in parts)), leading

@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from threading import Thread
 
 import torch
 
@@ -66,8 +67,12 @@ def verdict(
         name = hashlib.sha256(repr((key, _compiled_by(kernel))).encode()).hexdigest()[:32]
         path = caches.directory("checks", "FASTGRU_CHECKS") / f"{kernel}-{name}.json"
         if (record := _stored(path)) is None:
-            if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-                return CAPTURING
+            if device.type == "cuda":
+                if torch.cuda.is_current_stream_capturing():
+                    return CAPTURING
+                # A fault of earlier work is the caller's, and is raised to them. That work may wait
+                # for another rank that needs this verdict too, so the lock is taken only after it.
+                torch.cuda.current_stream(device).synchronize()
             with _in_turn(path):
                 record = _stored(path) or _keep(check(), path)
         again = f"; delete {path} to check again" if _stored(path) else ""
@@ -83,11 +88,18 @@ def warn(failures: Mapping[str, str]) -> None:
 
 
 def in_thread(device: torch.device, check: Callable[..., Record], *arguments: object) -> Record:
-    """Run a check in a new thread, which has none of the caller's modes."""
-    if device.type == "cuda":  # a fault of earlier work is the caller's, and is raised to them
-        torch.cuda.synchronize(device)
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(attempt, {}, check, *arguments).result()
+    """Run a check on the caller's stream in a new thread, which has none of the caller's modes."""
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+    record: Record = {}
+
+    def run() -> None:
+        with torch.cuda.stream(stream):
+            record.update(attempt({}, check, *arguments))
+
+    thread = Thread(target=run)  # an executor would refuse once the main thread has ended
+    thread.start()
+    thread.join()
+    return record
 
 
 def job(call: Call, kernel: str, expected: card.Card, seconds: float) -> Iterator[Record]:
@@ -125,19 +137,21 @@ def _in_child(call: Call, kernel: str, tuned: bool) -> Record:
 
 def _keep(record: Record, path: Path) -> Record:
     """Store only what the kernel itself did. After other trouble, the next process asks again."""
-    if record.keys() & {"error", "stalled"} or record.get("passed") or _is_fault(record):
+    if record.get("passed") or is_own_failure(record):
         with contextlib.suppress(OSError):
             caches.write(path, json.dumps(record).encode())
     return record
 
 
-def _is_fault(record: Record) -> bool:
-    return _KERNEL_FAULT.search(record.get("cause", "")) is not None
+def is_own_failure(record: Record) -> bool:
+    """Wrong numbers, a stall or a fault on the card, as opposed to trouble around the kernel."""
+    faulted = "cause" not in record or _KERNEL_FAULT.search(record["cause"]) is not None
+    return record.get("passed") is False and faulted
 
 
 def _failure(kernel: str, record: Record) -> str:
-    if "skipped" in record:
-        return f"the {kernel} kernel is unchecked ({record['skipped']})"
+    if not is_own_failure(record):
+        return f"the {kernel} kernel is unchecked ({record.get('skipped') or record.get('cause')})"
     fault = record.get("cause", "no answer" if "stalled" in record else "wrong numbers")
     return f"the {kernel} kernel failed its check on this card ({fault})"
 

@@ -44,7 +44,8 @@ def compare(described: Subject, smoothing: float, weighted: bool) -> Record:
     triton, generator = backends.load("triton"), torch.Generator("cpu").manual_seed(0)
 
     def draw(*shape: int) -> Tensor:
-        return (torch.rand(shape, generator=generator, device="cpu") + 0.5).to(device)
+        values = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+        return (values + 0.5).to(device)
 
     shape = (len(_LENGTHS), max(_LENGTHS))
     chosen = torch.randint(classes, shape, generator=generator, device="cpu")

@@ -7,12 +7,14 @@ import torch
 
 from fastgru.backends import registry
 from fastgru.checking.comparison import examine
+from fastgru.checking.first_use import is_own_failure
 from fastgru.checking.isolation import Outcome, Record, attempt
 from fastgru.dispatch.table import DTYPES, Table
 from fastgru.tuning.timing import race
 from fastgru.tuning.workloads import Case, Workload, running
 
 MODES = ("inference", "training")
+_KILLED = ("exit status -9", "exit status -15")  # by the host, for memory or time
 
 
 def check_kernel(
@@ -50,13 +52,15 @@ def enter(
     table: Table, kernel: str, precision: str, device: torch.device, outcomes: Sequence[Outcome]
 ) -> None:
     """Merge in one kernel's checks, which come first, and times. All else in the table stays."""
+    records = [record for outcome in outcomes for record in outcome.records]
     # A process that dies before its first record may not have reached the kernel.
-    crashed = any(each.records and "exit status" in (each.failure or "") for each in outcomes)
-    sound = not crashed and all(each.verdict != "failed" for each in outcomes)
+    endings = [each.failure or "" for each in outcomes if each.records]
+    crashed = any("exit status" in ending and ending not in _KILLED for ending in endings)
+    sound = not crashed and not any(map(is_own_failure, records))
     if sound and outcomes[0].verdict != "passed":
         return
     table.passed.setdefault(precision, {})[kernel] = sound
-    timed = [record for outcome in outcomes for record in outcome.records if MODES[0] in record]
+    timed = [record for record in records if MODES[0] in record]
     for record, mode in itertools.product(timed if sound else [], MODES):
         call = Case(**record["case"]).call(precision, device)
         table.add(call._replace(training=mode == "training"), kernel, **record[mode])

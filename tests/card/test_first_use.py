@@ -121,3 +121,24 @@ def test_a_wrong_loss_kernel_costs_one_warning():
         with card.listening() as launches:
             fastgru.masked_cross_entropy(logits, target)
     assert len(caught) == 1 and not launches
+
+
+def test_no_lock_is_held_while_the_callers_own_work_is_awaited(monkeypatch):
+    """That work may wait for another rank, which needs the lock first."""
+    order, in_turn = [], first_use._in_turn
+    monkeypatch.setattr(torch.cuda.Stream, "synchronize", lambda _: order.append("wait"))
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: order.append("wait for all streams"))
+    monkeypatch.setattr(first_use, "_in_turn", lambda path: order.append("lock") or in_turn(path))
+    assert fastgru.explain(*layer(24)).kernel == "rowwise"
+    assert order == ["wait", "lock"]
+
+
+def test_a_thread_that_outlives_the_main_one_may_make_the_first_call():
+    code = (
+        "import threading, torch, fastgru\n"
+        "gru, x = fastgru.GRU(8, 24, device='cuda'), torch.empty(9, 4, 8).cuda()\n"
+        "serve = lambda: threading.main_thread().join() or print(fastgru.explain(gru, x).kernel)\n"
+        "threading.Thread(target=serve).start()"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.stdout == "rowwise\n", done.stderr

@@ -33,6 +33,8 @@ class Faulty:
             ctypes.string_at(0)
         if self.fault in TROUBLES:
             raise RuntimeError(TROUBLES[self.fault])
+        if self.fault == "padding":
+            layout = layout._replace(lengths=None)
         output, h_n = self.stack.forward(x, h0, weights, layout, *rest)
         if self.fault == "packed output" and layout.offsets is not None:
             output[-1] = 0
@@ -42,6 +44,8 @@ class Faulty:
         found = self.stack.backward(*arguments)
         if self.fault == "gradient" and found.weights:
             found.weights[1][0] *= 1.001
+        if self.fault == "groups":
+            found = found._replace(weights=[grad.flip(0) for grad in found.weights])
         return found
 
 

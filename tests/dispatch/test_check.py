@@ -21,7 +21,7 @@ pytest.importorskip("triton")
 from tests.dispatch import planted
 
 DEVICE = torch.empty(0, device=device_of("triton")).device
-CALL = Call(DEVICE, torch.float32, 2, 4, 3, 4, training=True, needs=Needs(True, False, True))
+CALL = Call(DEVICE, torch.float32, 2, 4, 3, 16, training=True, needs=Needs(True, False, True))
 ENDED = Outcome([{}, {"passed": True}], None, "")
 NOT_STARTED = Outcome([], "exit status 1", "all CUDA-capable devices are busy")
 TIMED_OUT = Outcome([{}], "stopped after 300 s", "")
@@ -75,7 +75,7 @@ def test_a_planted_fault_costs_one_warning_and_the_result_is_right(
     fault, words, kept, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(first_use, "job", partial(planted.job, fault))
-    ours, stock = pair(3, 4, device=DEVICE)
+    ours, stock = pair(3, 16, device=DEVICE)
     x = torch.randn(2, 4, 3, device=DEVICE, requires_grad=True)
     state = torch.get_rng_state()
     with planted.planted(fault), fastgru.backend("triton"), pytest.warns(match=words) as caught:
@@ -98,7 +98,7 @@ def test_a_sound_kernel_is_checked_once_by_all_who_start_together(child, compari
 
 
 def test_each_binary_has_its_own_verdict_and_all_share_one_child(child, comparisons, monkeypatch):
-    others = [{"hidden": 5}, {"dtype": torch.float16}, {"form": Form(relu=True)}, {"needs": None}]
+    others = [{"hidden": 17}, {"dtype": torch.float16}, {"form": Form(relu=True)}, {"needs": None}]
     for count, changes in enumerate([{}, *others, {"batch": 4000}, {"ragged": True}], 1):
         problem(CALL._replace(**changes))
         assert (child.call_count, comparisons.call_count) == (1, count)
@@ -179,3 +179,23 @@ def test_a_fault_on_one_form_of_input_is_found():
 def test_a_sound_kernel_passes_with_the_step_options(changes):
     record = comparison.compare(CALL._replace(ragged=True, **changes), "stepped")
     assert record["passed"], record
+
+
+@pytest.mark.parametrize(
+    ("fault", "changes"),
+    [
+        ("padding", {"ragged": True, "batch": 1, "needs": None}),
+        ("groups", {"needs": Needs(False, False, True, groups=2)}),
+    ],
+)
+def test_padding_and_groups_are_checked(fault, changes):
+    assert comparison.compare(CALL._replace(**changes), "grid")["passed"]
+    with planted.planted(fault):
+        assert not comparison.compare(CALL._replace(**changes), "grid")["passed"]
+
+
+def test_float16_holds_the_exact_gradients_of_a_huge_batch():
+    call = CALL._replace(dtype=torch.float16, batch=2**18, hidden=4)
+    assert all(
+        each.half().isfinite().all() for each in comparison.Trial(call, "stepped", True).exact()
+    )

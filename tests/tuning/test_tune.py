@@ -47,6 +47,8 @@ def test_an_exception_fails_only_its_record():
         ([ended(GOOD), timed(8, 6), ended(failure="exit status 1")], True),
         ([ended(GOOD), timed(8, 6), ended(GOOD, failure="exit status 86")], False),
         ([ended(GOOD, BAD), timed(8, 6)], False),
+        ([ended(GOOD, BAD | {"cause": "OSError: No space left on device"})], None),
+        ([ended(GOOD), timed(8, 6), ended(GOOD, failure="exit status -9")], True),
         ([ended(GOOD, failure="stopped after 1 s"), timed(8, 6)], None),
         ([ended()], None),
     ],

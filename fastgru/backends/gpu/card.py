@@ -49,7 +49,7 @@ def cuda_sources() -> list[Path]:
 
 @functools.cache
 def code_digest() -> str:
-    """Changes with all that makes a kernel's binaries, so that no verdict or timing goes stale."""
-    files = [*sorted(_PACKAGE.glob("backends/**/*.py")), *cuda_sources()]
+    """Changes with all that makes or checks a kernel, so that no verdict or timing goes stale."""
+    files = [*sorted(_PACKAGE.rglob("*.py")), *cuda_sources()]
     parts = [torch.__version__, triton_version(), *map(Path.read_bytes, files)]
     return hashlib.sha256(repr(parts).encode()).hexdigest()

@@ -90,8 +90,10 @@ def test_a_mean_over_more_rows_than_one_block():
     ],
 )
 def test_the_first_use_check_tells_right_from_wrong(
-    dtype, classes, reduction, smoothing, weighted, monkeypatch
+    dtype, classes, reduction, smoothing, weighted, monkeypatch, request
 ):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.set_default_dtype(torch.float64)  # which must not reach the kernels
     subject = check.Subject(DEVICE, dtype, classes, reduction, True, 8)
     assert check.compare(subject, smoothing, weighted)["passed"]
     real = backend.backward_and_live_rows
