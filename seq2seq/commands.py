@@ -52,6 +52,7 @@ def train(arguments: Namespace) -> None:
         corpus.pairs,
         valid=valid,
         columns=corpus.columns,
+        language=corpus.language,
         options=PRESETS[arguments.preset] | given,
         epochs=arguments.epochs,
         minutes=arguments.minutes,
@@ -78,7 +79,8 @@ def translate(arguments: Namespace) -> None:
     file = None if arguments.file == "-" else arguments.file
     name, done = file or "standard input", 0
     for lines in source_lines(file, name, _layout(arguments), translator.columns):
-        bad = None
+        # A cell may hold line breaks, and its row still gets one line of output.
+        bad, lines = None, [line.replace("\n", " ") for line in lines]
         try:
             results = translator.n_best(lines, count, *search)
         except BadLine as error:  # answer up to it
@@ -104,7 +106,7 @@ def evaluate(arguments: Namespace) -> None:
     search = arguments.beam, arguments.length_penalty
     check_search(1, *search)
     translator = _load(arguments)
-    pairs = _read(_corpus_files(arguments), arguments, translator.columns, MAX_PARAGRAPH).pairs
+    pairs = _read(_corpus_files(arguments), arguments, translator.columns, MAX_PARAGRAPH)
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: note(str(message))
         scores = translator.evaluate(pairs, *search, arguments.lowercase)
@@ -112,7 +114,9 @@ def evaluate(arguments: Namespace) -> None:
         show(json.dumps(scores, indent=2))
     else:
         for key, name in _SCORES.items():
-            show(f"{name} {scores[key]['score']:.2f}  {scores[key]['signature']}")
+            if score := scores.get(key):
+                others = ", ".join(f"{n} {own[key]:.2f}" for n, own in scores["baselines"].items())
+                show(f"{name} {score['score']:.2f}  {score['signature']}  ({others})")
 
 
 def inspect(arguments: Namespace) -> None:

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from seq2seq.messages import InputError
 from seq2seq.settings import MAX_WEIGHTS, Settings
-from seq2seq.text.codec import Codec
+from seq2seq.text.codec import CONVENTIONS, Codec
 from seq2seq.text.tables import Layout
 
-FORMAT = 2
+FORMAT = 3
 _NOT_IN_FORMAT_1: dict[str, Any] = {
     "copy": False,
     "split": False,
@@ -151,14 +151,16 @@ class Folder:
 
     def read_codec(self) -> Codec:
         settings, digests, seal, _ = self.read_config()
-        parts: list[Any] = []
-        for index, name in enumerate(Codec.file_names(settings)):
+        parts: dict[str, Any] = {}
+        for name in Codec.file_names(settings):
+            if name == CONVENTIONS and name not in digests:  # formats 1 and 2 have none
+                continue
             with reading(self.path / name):
                 stored = _read(self.path / name, "text")
                 if seal and _sha256(stored) != digests.get(name):
                     raise ValueError(f"its checksum is not the one in {self.config.name}")
-                parts.append(Codec.part_from_bytes(index, stored, settings))
-        return Codec(*parts)
+                parts |= Codec.part_from_bytes(name, stored, settings)
+        return Codec(**parts)
 
     def write_tensors(self, path: Path, tensors: dict[str, Tensor], facts: dict[str, Any]) -> None:
         from safetensors.torch import save

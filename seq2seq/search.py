@@ -22,11 +22,13 @@ class Found(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """Tokens that a translation must have as often as its source does, and no more often."""
+    """Tokens that a translation may have as often as its source does, and no more often."""
 
     tokens: Tensor
     counts: Tensor
     """(sentences, slots)"""
+    required: Tensor | bool = True
+    """For each slot, whether a translation that leaves it out is penalised."""
 
 
 def _steps_between_checks(device: torch.device) -> int:
@@ -96,7 +98,7 @@ def search(
         gains = log_probabilities(logits, banned)
         if slots:
             gains[..., slots.tokens] = gains[..., slots.tokens].masked_fill(owed <= 0, -torch.inf)
-            gains[..., eos] -= _NATS_FOR_AN_UNPLACED_SLOT * owed.any(2)
+            gains[..., eos] -= _NATS_FOR_AN_UNPLACED_SLOT * ((owed > 0) & slots.required).any(2)
         width, choices = tokens.shape[1], min(beams, logits.shape[2])
         gains, candidates = largest(gains, choices)
         scores, picks = (scores[..., None] + gains).flatten(1).topk(min(beams, width * choices))

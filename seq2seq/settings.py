@@ -53,6 +53,8 @@ class Settings:
     source_subwords: int = _size(6000, "most source subwords", least=0, most=250_000)
     target_subwords: int = _size(4000, "most target subwords", least=0, most=250_000)
     copy: bool = _plain(True, "carry over numbers, unseen names, addresses, emoji and the like")
+    pointer: bool = _plain(False, "let the model copy the source's characters")
+    made_up: float = _number(0.0, "share of the pairs whose stem is made up in training", below=1)
     split: bool = _plain(True, "translate a line sentence by sentence")
     language: str = _plain("en", "the source's language code, for abbreviations when splitting")
     output_ratio: float = _number(3.0, "most output tokens for each source token", below=10_000)
@@ -82,6 +84,11 @@ class Settings:
             raise InputError(f"--hidden must be even for two directions, not {self.hidden}")
         elif self.attention and self.embedding % self.heads:
             raise InputError(f"--embedding {self.embedding} is no multiple of --heads {self.heads}")
+        characters = self.tokeniser == self.target_tokeniser == "characters"
+        if self.pointer and not (characters and self.keep_case and self.attention):
+            raise InputError("--pointer needs --tokeniser characters, --keep-case and --attention")
+        if self.made_up and not self.pointer:
+            raise InputError("--made-up needs --pointer")
         self.check_weights(0, 0)
 
     def check_weights(self, source_size: int, target_size: int) -> None:

@@ -2,10 +2,11 @@
 
 import heapq
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -19,21 +20,30 @@ from seq2seq.models.architectures import build_model
 from seq2seq.models.bidirectional import BidirectionalModel
 from seq2seq.search import Found, Slots, log_probabilities, search
 from seq2seq.settings import DEFAULT_BEAM, DEFAULT_LENGTH_PENALTY, MAX_BEAM, Settings, check_search
-from seq2seq.text import BOS, EOS, MAX_PARAGRAPH, MAX_SENTENCE, PAD, UNK, Pair, clean, is_text
+from seq2seq.text import (
+    BOS,
+    EOS,
+    MAX_PARAGRAPH,
+    MAX_SENTENCE,
+    OFFER_SLOTS,
+    PAD,
+    SLOTS,
+    UNK,
+    Pair,
+    clean,
+    is_text,
+)
+from seq2seq.text.checks import LOSSES
 from seq2seq.text.codec import Codec
-from seq2seq.text.copying import Masked
-from seq2seq.text.corpus import Pairs, as_corpus, checked_pair, references_by_source
+from seq2seq.text.corpus import Pairs, as_corpus, checked_pair
+from seq2seq.text.masks import Masked
 from seq2seq.text.sentences import join_sentences, split_sentences
-from seq2seq.text.symbols import split_words
-
-if TYPE_CHECKING:
-    from seq2seq.scoring import Scorer
+from seq2seq.text.stems import with_made_up_stems
 
 _HYPOTHESES_AT_ONCE = 640
 _MOST_OUTPUT_TOKENS = 8000
 _CUT = "reached the limit on its output's length, and was cut"
 _UNSEEN = "has symbols that training never saw, so its translation may be wrong"
-_GUESSED = "was left as it is: its words are unseen, and were taken for names"
 
 
 class Hypothesis(NamedTuple):
@@ -41,6 +51,13 @@ class Hypothesis(NamedTuple):
     score: float
     """Log-probability over length to the power of the penalty; the mean over a line's sentences."""
     caveats: tuple[str, ...] = ()
+
+
+class _Sentence(NamedTuple):
+    source: str
+    masked: Masked
+    line_end: str = ""
+    """The line feed after it, in a text of several lines."""
 
 
 class Alignment(NamedTuple):
@@ -71,7 +88,7 @@ class Translator:
     @classmethod
     def load(cls, path: str | Path, device: str | torch.device | None = None) -> Self:
         """Open a model folder, on a GPU if there is one. No code in the folder is run."""
-        require("regex", "safetensors", "sentencepiece", "sentencex")
+        require("langcodes", "rapidfuzz", "regex", "safetensors", "sentencepiece", "sentencex")
         folder, device = Folder(path), choose_device(device)
         config, codec = folder.read_config(), folder.read_codec()
         if not folder.model.exists():
@@ -92,10 +109,7 @@ class Translator:
     ) -> list[str]:
         """One translation for each line, in order. Warns of each that is cut or in doubt."""
         best = [hypotheses[0] for hypotheses in self.n_best(lines, 1, beam, length_penalty)]
-        for caveat in (_CUT, _UNSEEN, _GUESSED):
-            if numbers := [n for n, one in enumerate(best, 1) if caveat in one.caveats]:
-                others = f" (so did {len(numbers) - 1:,} more)" if numbers[1:] else ""
-                warnings.warn(f"line {numbers[0]} {caveat}{others}", stacklevel=2)
+        _warn(range(1, len(best) + 1), best)
         return [one.text for one in best]
 
     def n_best(
@@ -111,11 +125,16 @@ class Translator:
         check_search(count, beam, length_penalty)
         parts = [self._sentences(index, line) for index, line in enumerate(lines)]
         sentences = [sentence for line in parts for sentence in line]
-        # Different subwords can spell the same text, so look for more than are wanted.
-        wanted = 1 if count == 1 else min(2 * count, MAX_BEAM)
-        encoded = self.source.encode([sentence.text for sentence in sentences])
-        found = self._search(encoded, wanted, max(beam, wanted), length_penalty)
-        each = map(self._hypotheses, sentences, encoded, found)
+        found = self._hypotheses(sentences, count, beam, length_penalty)
+        # Where the best has lost something, the rest of the beam may hold one that has not.
+        # Formats 1 and 2 keep their translations, and only get the note.
+        failed = [index for index, own in enumerate(found) if not _is_whole(own[0])]
+        if failed and beam > 1 and self.codec.conventions:
+            again = [sentences[index] for index in failed]
+            wider = self._hypotheses(again, max(count, beam), beam, length_penalty)
+            for index, own in zip(failed, wider, strict=True):
+                found[index] = list(filter(_is_whole, own)) or found[index]
+        each = iter(found)
         return [_best_combinations(list(islice(each, len(line))), count) for line in parts]
 
     def evaluate(
@@ -125,32 +144,29 @@ class Translator:
         length_penalty: float = DEFAULT_LENGTH_PENALTY,
         lowercase: bool = False,
     ) -> dict[str, Any]:
-        """BLEU, chrF, exact match and edit rate, against all references of each source."""
+        """BLEU, chrF, exact match and edit rate, and those of two baselines."""
+        require("rapidfuzz", "sacrebleu")
+        from seq2seq.evaluation import Evaluation
+
         corpus = as_corpus(pairs, MAX_PARAGRAPH, self.columns)
         if corpus.skipped:
             warnings.warn(corpus.summary(), stacklevel=2)
-        references = references_by_source(corpus.pairs)
-        if long := [s for s in references if max(map(len, self._split(s))) > MAX_SENTENCE]:
+        long = {s for s in corpus.lines if max(map(len, self._split(s))) > MAX_SENTENCE}
+        if long:
             skipped = f"skipped {len(long):,}, with a sentence of over {MAX_SENTENCE:,} characters"
-            if len(long) == len(references):
+            if len(long) == len(corpus.lines):
                 raise InputError(f"no source is left to score: {skipped}")
             warnings.warn(skipped, stacklevel=2)
-            for source in long:
-                del references[source]
-        scorer = self.scorer(list(references.values()), lowercase)
-        translations = self.translate(references, beam, length_penalty)
-        metrics = scorer.bleu, scorer.chrf, scorer.exact_match, scorer.edit_rate
-        scores = {metric.__name__: metric(translations) for metric in metrics}
-        return scores | {"sentences": len(translations), "beam": beam}
-
-    def scorer(self, references: list[list[str]], lowercase: bool = False) -> "Scorer":
-        require("rapidfuzz", "sacrebleu")
-        from seq2seq.scoring import Scorer
-
-        if self.target.lowercases:  # such a model also sets punctuation apart
-            references = [[" ".join(split_words(text)) for text in texts] for texts in references]
-        unit = "tokens" if self.settings.target_tokeniser == "tokens" else "characters"
-        return Scorer(references, lowercase or self.target.lowercases, unit)
+        kept = [pair for pair in corpus.pairs if pair[0] not in long]
+        evaluation = Evaluation(kept, self.settings, self.codec, lowercase)
+        best = [found[0] for found in self.n_best(evaluation.sources, 1, beam, length_penalty)]
+        _warn([corpus.lines[source] for source in evaluation.sources], best)
+        metrics = ["bleu"] * (not evaluation.of_words) + ["chrf", "exact_match", "edit_rate"]
+        scores = evaluation.scores([one.text for one in best], metrics)
+        baselines = evaluation.baselines(metrics)
+        if defeat := evaluation.defeat({m: scores[m]["score"] for m in metrics}, baselines):
+            warnings.warn(defeat, stacklevel=2)
+        return scores | {"baselines": baselines, "sentences": len(evaluation.rows), "beam": beam}
 
     def score(self, pairs: Iterable[Pair]) -> list[float]:
         """The log-probability of each target given its source; -inf if it cannot be spelt."""
@@ -196,7 +212,8 @@ class Translator:
         if not self.settings.attention:
             raise InputError("this model was trained without attention")
         check_search(1, beam, length_penalty)
-        sentence = next((one for one in self._sentences(0, line) if one.text), Masked("", []))
+        masks = (sentence.masked for sentence in self._sentences(0, line))
+        sentence = next((one for one in masks if one.text), Masked("", []))
         (source,) = self.source.encode([sentence.text])
         target = [*self._search([source], 1, beam, length_penalty)[0][0].tokens, EOS]
         pair = EncodedPairs(Sentences([source]), Sentences([target]))
@@ -211,25 +228,31 @@ class Translator:
         return Alignment(source_names, target_names, weights[0].mean(0).cpu().numpy())
 
     def encode(self, pairs: list[Pair], training_seed: int | None = None) -> EncodedPairs:
+        if training_seed is not None and self.settings.made_up:
+            pairs = with_made_up_stems(pairs, self.settings.made_up, training_seed)
         pairs = self.codec.mask_pairs(pairs, training_seed)
         return EncodedPairs(
             Sentences.encode([source for source, _ in pairs], self.source.encode),
             Sentences.encode([target for _, target in pairs], self.target.encode),
         )
 
-    def _sentences(self, index: int, line: str) -> list[Masked]:
+    def _sentences(self, index: int, line: str) -> list[_Sentence]:
         if not isinstance(line, str):
             raise TypeError(f"line {index + 1} is no string but {line!r:.100}")
         _check_length(index, "has", line, MAX_PARAGRAPH)
         if not is_text(line):
             raise BadLine(index, "holds NUL or half a character: if it is UTF-16, give --encoding")
-        sentences = self._split(clean(line))
-        for sentence in sentences:
-            _check_length(index, "has a sentence of", sentence, MAX_SENTENCE)
-        return [self.codec.mask(sentence) for sentence in sentences]
+        sentences = []
+        for part in line.strip().split("\n"):
+            for source in self._split(clean(part)):
+                _check_length(index, "has a sentence of", source, MAX_SENTENCE)
+                sentences.append(_Sentence(source, self.codec.mask(source)))
+            sentences[-1] = sentences[-1]._replace(line_end="\n")
+        return [*sentences[:-1], sentences[-1]._replace(line_end="")]
 
     def _split(self, line: str) -> list[str]:
-        return (self.split and split_sentences(line, self.settings.language)) or [line]
+        full_stops = self.codec.conventions.full_stops if self.codec.conventions else {}
+        return (self.split and split_sentences(line, self.settings.language, full_stops)) or [line]
 
     def _search(
         self, sources: list[list[int]], count: int, beam: int, length_penalty: float
@@ -249,7 +272,7 @@ class Translator:
                     source,
                     lengths,
                     limits.clamp_max(_MOST_OUTPUT_TOKENS),
-                    self.target.never_emitted,
+                    (PAD, BOS) if self.settings.pointer else self.target.never_emitted,
                     beam,
                     length_penalty,
                     count=count,
@@ -261,22 +284,51 @@ class Translator:
         return results
 
     def _slots(self, source: torch.Tensor) -> Slots | None:
+        if self.settings.pointer:  # it may copy the characters that it does not know
+            return Slots(source.new_tensor([UNK]), (source == UNK).sum(1, keepdim=True), False)
         if not self.source.slots:
             return None
         counts = (source[..., None] == source.new_tensor(self.source.slots)).sum(1)
-        return Slots(source.new_tensor(self.target.slots), counts)
+        required = [slot not in OFFER_SLOTS for slot in SLOTS[: len(self.source.slots)]]
+        return Slots(
+            source.new_tensor(self.target.slots), counts, source.new_tensor(required).bool()
+        )
 
     def _hypotheses(
-        self, sentence: Masked, source: list[int], found: list[Found]
+        self, sentences: list[_Sentence], count: int, beam: int, length_penalty: float
+    ) -> list[list[Hypothesis]]:
+        # Different subwords can spell the same text, so look for more than are wanted.
+        wanted = 1 if count == 1 else min(2 * count, MAX_BEAM)
+        encoded = self.source.encode([sentence.masked.text for sentence in sentences])
+        found = self._search(encoded, wanted, max(beam, wanted), length_penalty)
+        return list(map(self._decoded, sentences, encoded, found))
+
+    def _decoded(
+        self, sentence: _Sentence, source: list[int], found: list[Found]
     ) -> list[Hypothesis]:
         # A vocabulary of words has met <unk> in training, and answers with it.
         unseen = (_UNSEEN,) if UNK in source and not self.source.lowercases else ()
-        doubts = unseen + (_GUESSED,) * sentence.guessed
         by_text: dict[str, Hypothesis] = {}
         for tokens, score, cut in found:
-            text = sentence.restore(self.target.decode(tokens))
-            by_text.setdefault(text, Hypothesis(text, score, doubts + (_CUT,) * cut))
+            text, notes = self.codec.decode(sentence.source, sentence.masked, tokens)
+            caveats = unseen + notes + (_CUT,) * cut
+            by_text.setdefault(text, Hypothesis(text + sentence.line_end, score, caveats))
         return list(by_text.values())
+
+
+def _is_whole(hypothesis: Hypothesis) -> bool:
+    return LOSSES.isdisjoint(hypothesis.caveats)
+
+
+def _warn(numbers: Iterable[int], hypotheses: list[Hypothesis]) -> None:
+    """One warning for each kind of caveat, with the first line that has it."""
+    lines = defaultdict(list)
+    for number, hypothesis in zip(numbers, hypotheses, strict=True):
+        for caveat in hypothesis.caveats:
+            lines[caveat].append(number)
+    for caveat, (first, *rest) in lines.items():
+        others = f" (so did {len(rest):,} more)" if rest else ""
+        warnings.warn(f"line {first} {caveat}{others}", stacklevel=3)
 
 
 def _without(text: str, before: str, after: str) -> str:

@@ -28,7 +28,7 @@ def write_page(results: Path, page: Path) -> None:
         for path in results.glob("translator-*.json")
     }
     sections = {"sentences": _sentences(records), "words": _words(records)}
-    if "survival" in records.get("fra-5min", {}):
+    if "paragraph_bleu" in records.get("fra-5min", {}):
         sections |= _french(records["fra-5min"])
     if "speed" in records:
         sections["joeynmt"] = _speed(records["speed"])
@@ -70,14 +70,9 @@ def _words(records: dict[str, Any]) -> str:
 
 
 def _french(record: dict[str, Any]) -> dict[str, str]:
-    survival = [
-        [kind, f"{found['survived']} of {found['cases']}", found["samples"][1]]
-        for kind, found in record["survival"].items()
-    ]
     bleu = record["paragraph_bleu"]
     samples = [[sample["source"], sample["translation"]] for sample in record["samples"][:4]]
     return {
-        "survival": table(["kind", "reach the output", "one of the translations"], survival),
         "paragraphs": table(["five sentences on", "BLEU"], ([k, f"{bleu[k]:.1f}"] for k in bleu)),
         "samples": table(["source", "translation"], samples),
     }

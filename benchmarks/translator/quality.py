@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import time
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,18 @@ from typing import Any
 from benchmarks.translator import tasks
 from benchmarks.translator.runs import data, metrics, multi30k, run, tokens_per_second, write_pairs
 from seq2seq import Translator, read_corpus
+from seq2seq.scoring import Scorer
 from seq2seq.text import Pair
 from seq2seq.text.corpus import hold_out, references_by_source
 
 GENERATED = {"dates": tasks.dates, "digits": tasks.numbers}
-CORPORA = ["multi30k", "fra", "cmn", "g2p-fre", "g2p-dut", "g2p-kor", *GENERATED]
+INFLECTION = [
+    f"{language}-{size}"
+    for size in ("low", "medium")
+    for language in ("german", "spanish", "turkish")
+]
+CORPORA = ["multi30k", "fra", "cmn", "g2p-fre", "g2p-dut", "g2p-kor", *GENERATED, *INFLECTION]
+CORPORA += ["spelling"]
 SAMPLES, TEST_SOURCES, GENERATED_PAIRS, SENTENCES_A_LINE = 8, 1000, 3000, 5
 
 
@@ -26,6 +32,12 @@ def files(corpus: str, tuning: bool, scratch: Path) -> tuple[list[Any], list[Pat
     if corpus.startswith("g2p-"):
         train, dev, held = (data("g2p", f"{corpus[4:]}_{p}.tsv") for p in ("train", "dev", "test"))
         return [train, "--valid", dev], [dev if tuning else held]
+    if corpus in INFLECTION:
+        language, size = corpus.split("-")
+        train, dev = (data("inflection", f"{language}-{p}.tsv") for p in (f"train-{size}", "dev"))
+        return [train, "--columns", "1+3,2"], [dev]
+    if corpus == "spelling":
+        return [data("spelling", "ridges-train.tsv")], [data("spelling", "ridges-dev.tsv")]
     if corpus in GENERATED:
         pairs = GENERATED[corpus](GENERATED_PAIRS + TEST_SOURCES)
         parts = pairs[:GENERATED_PAIRS], pairs[GENERATED_PAIRS:]
@@ -44,7 +56,8 @@ def quality(
     run("seq2seq", "train", *train, "--out", model, *options)
     seconds = time.perf_counter() - start
 
-    translator, pairs = Translator.load(model), read_corpus(test).pairs
+    translator = Translator.load(model)
+    pairs = read_corpus(test, remembered=translator.columns).pairs
     references = references_by_source(pairs)
     sources = random.Random(0).sample(list(references), SAMPLES)
     start = time.perf_counter()
@@ -56,7 +69,7 @@ def quality(
         "translation_seconds": time.perf_counter() - start,
         "lowercased": translator.evaluate(pairs, lowercase=True),
         "cased": translator.evaluate(pairs),
-        **(everyday_input(translator, pairs) if corpus == "fra" else {}),
+        **(paragraphs(translator, pairs) if corpus == "fra" else {}),
         "tokens_per_second": tokens_per_second(model),
         "settings": json.loads((model / "config.json").read_text())["settings"],
         "epochs": metrics(model),
@@ -67,17 +80,8 @@ def quality(
     }
 
 
-def everyday_input(translator: Translator, pairs: list[Pair]) -> dict[str, Any]:
-    """What survives of things to copy, and BLEU with several sentences to a line."""
-    survival = {}
-    for kind, cases in tasks.things_to_copy().items():
-        texts = translator.translate(sentence for sentence, _ in cases)
-        found = [(thing, text) for (_, thing), text in zip(cases, texts, strict=True)]
-        survival[kind] = {
-            "cases": len(cases),
-            "survived": sum(bool(re.search(rf"(?<!\d){re.escape(a)}(?!\d)", b)) for a, b in found),
-            "samples": texts[:: len(texts) // 6],
-        }
+def paragraphs(translator: Translator, pairs: list[Pair]) -> dict[str, Any]:
+    """BLEU with several sentences to a line."""
 
     def joined(texts: list[str]) -> list[str]:
         starts = range(0, len(texts), SENTENCES_A_LINE)
@@ -85,9 +89,8 @@ def everyday_input(translator: Translator, pairs: list[Pair]) -> dict[str, Any]:
 
     shuffled = random.Random(0).sample(list(dict(pairs).items()), TEST_SOURCES)
     sources, targets = map(list, zip(*shuffled, strict=True))
-    scorer = translator.scorer([[line] for line in joined(targets)], lowercase=True)
+    scorer = Scorer([[line] for line in joined(targets)], lowercase=True)
     return {
-        "survival": survival,
         "paragraph_bleu": {
             "one line": scorer.bleu(translator.translate(joined(sources)))["score"],
             "five lines": scorer.bleu(joined(translator.translate(sources)))["score"],

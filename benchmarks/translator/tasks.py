@@ -1,4 +1,4 @@
-"""Generated corpora, and model-written sentences with things that a translator must carry over."""
+"""Generated corpora."""
 
 import datetime
 import random
@@ -53,52 +53,3 @@ def numbers(count: int) -> list[Pair]:
     return [
         (str(n), " ".join(_in_words(n))) for n in random.Random(0).sample(range(1, 10_000), count)
     ]
-
-
-_FRAMES = {
-    "numbers": [
-        "I was born in {}.",
-        "The ticket costs {} euros.",
-        "We counted {} birds on the lake.",
-        "Room {} is at the end of the hall.",
-        "Please turn to page {} and read.",
-        "There are {} people waiting outside.",
-    ],
-    "names": [
-        "{} is my best friend.",
-        "I met {} at the station yesterday.",
-        "We are moving to {} next year.",
-        "Have you ever been to {}?",
-        "This is {}'s bicycle.",
-        "Tell {} that dinner is ready.",
-    ],
-    "addresses, placeholders and emoji": [
-        "Please send the report to {} tomorrow.",
-        "I found {} in your message.",
-        "Hello {}, your order is ready.",
-        "Thank you very much {}",
-        "She wrote {} on the wall.",
-    ],
-}
-_NAMES = (
-    "Priyanka Okonkwo Thibodeaux Marisol Ljubljana Tegucigalpa Yevgenia Kwabena Ouagadougou "
-    "Siobhan Trondheim Anselm Zainab Wojciech Valparaiso"
-)
-_OTHERS = (
-    "anna.k@example.org info@example.com https://example.org/a?b=1 www.example.net {name} {0} %s "
-    "%d ${user} 😀 👍🏽 🎉"
-)
-
-
-def things_to_copy() -> dict[str, list[tuple[str, str]]]:
-    """For each kind, sentences and the text in each that must survive."""
-    generator = random.Random(0)
-    things = {
-        "numbers": [str(generator.randrange(13, 10 ** generator.randint(2, 5))) for _ in range(20)],
-        "names": _NAMES.split(),
-        "addresses, placeholders and emoji": _OTHERS.split(),
-    }
-    return {
-        kind: [(frame.format(thing), thing) for frame in frames for thing in things[kind]]
-        for kind, frames in _FRAMES.items()
-    }

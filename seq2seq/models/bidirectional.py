@@ -26,7 +26,7 @@ class BidirectionalModel(Model):
         self.encoder = fastgru.GRU(width, hidden // 2, layers, dropout=between, bidirectional=True)
         self.decoder = fastgru.GRU(width, hidden, layers, dropout=between)
         self.encoder_norm, self.decoder_norm = nn.LayerNorm(hidden), nn.LayerNorm(hidden)
-        # With attention, these give keys and values, and queries and the decoder's own say.
+        # With attention, these give keys and values, and queries and the decoder's residual term.
         projected = 2 * width if settings.attention else width
         # Softmax ignores a bias on the keys: Adam would only amplify its rounding noise.
         self.from_encoder = Linear(hidden, projected, bias=False)
@@ -53,9 +53,7 @@ class BidirectionalModel(Model):
     def teacher_forced(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """What the output layer reads, and attention as (batch, heads, target, source)."""
         state, memory = self.encode(batch.source, batch.source_lengths)
-        embedded = self._embed(decoder_input(batch.target, BOS).t(), self.target_embedding)
-        output, _ = self.decoder(embedded, state, lengths=batch.target_lengths)
-        return self._read_out(output, memory)
+        return self._read_out(self._scan(batch, state), memory)
 
     def encode(self, source: Tensor, lengths: Tensor) -> tuple[Tensor, Memory]:
         embedded = self._embed(source.t(), self.source_embedding)
@@ -70,20 +68,34 @@ class BidirectionalModel(Model):
         return state, (self._by_head(keys), self._by_head(values), padding)
 
     def advance(self, tokens: Tensor, state: Tensor, memory: Memory) -> tuple[Tensor, Tensor]:
+        output, state = self._step(tokens, state)
+        return self._logits(self._read_out(output, memory)[0]), state
+
+    def _scan(self, batch: Batch, state: Tensor) -> Tensor:
+        embedded = self._embed(decoder_input(batch.target, BOS).t(), self.target_embedding)
+        return self.decoder(embedded, state, lengths=batch.target_lengths)[0]
+
+    def _step(self, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         embedded = self._embed(tokens.reshape(1, -1), self.target_embedding)
         output, state = self.decoder(embedded, state)
         # A sentence's beams take the place of time steps, so its memory is never copied.
-        features, _ = self._read_out(output.view(*tokens.shape, -1).transpose(0, 1), memory)
-        features = features.transpose(0, 1).contiguous()
-        return linear(features, self.target_embedding, self.output_bias), state
+        return output.view(*tokens.shape, -1).transpose(0, 1), state
 
-    def _read_out(self, output: Tensor, memory: Memory) -> tuple[Tensor, Tensor | None]:
+    def _logits(self, features: Tensor) -> Tensor:
+        features = features.transpose(0, 1).contiguous()
+        return linear(features, self.target_embedding, self.output_bias)
+
+    def _read_out(
+        self, output: Tensor, memory: Memory, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """`bias` is added to the attention scores."""
         own = self.from_decoder(self._drop(self.decoder_norm(output)))
         context, weights = memory[0], None
         if self.settings.attention:
             keys, values, padding = memory
             queries, own = own.chunk(2, -1)
             scores = self._by_head(queries) @ keys.mT * keys.shape[-1] ** -0.5
+            scores = scores if bias is None else scores + bias
             weights = scores.masked_fill_(padding, -torch.inf).softmax(-1)
             context = (weights @ values).permute(2, 0, 1, 3).flatten(2)
         mixed = self.mixed_norm(own + context)

@@ -11,7 +11,8 @@ RESERVED = ("<unk>", "<pad>", "<bos>", "<eos>")
 
 # Stand-ins for copied text: Unicode keeps these code points for a program's internal use.
 NAME_SLOTS, NUMBER_SLOTS = "\ufdd0\ufdd1\ufdd2\ufdd3", "\ufdd4\ufdd5\ufdd6\ufdd7"
-SLOTS = NAME_SLOTS + NUMBER_SLOTS
+OFFER_SLOTS = "\ufdd8\ufdd9\ufdda\ufddb\ufddc\ufddd"
+SLOTS = NAME_SLOTS + NUMBER_SLOTS + OFFER_SLOTS
 
 MAX_SENTENCE = 2000
 """The most characters that a model reads at once."""

@@ -1,14 +1,19 @@
 """All that stands between a model and text: a tokeniser for each side, and the copier."""
 
 from dataclasses import dataclass
-from typing import Self
+from itertools import chain
+from typing import Any, Self
 
 from seq2seq.settings import Settings
 from seq2seq.text import Pair
-from seq2seq.text.copying import Copier, Masked
+from seq2seq.text.conventions import Conventions
+from seq2seq.text.copying import Copier
+from seq2seq.text.masks import Masked
+from seq2seq.text.stems import find_tags
 from seq2seq.text.subwords import Subwords
 from seq2seq.text.symbols import Characters, Symbols, Words
 
+_COPIER, CONVENTIONS = "copy.json", "corpus.json"
 Tokeniser = Subwords | Symbols
 _KINDS: dict[str, type[Tokeniser]] = {
     "subwords": Subwords,
@@ -23,6 +28,8 @@ class Codec:
     source: Tokeniser
     target: Tokeniser
     copier: Copier | None = None
+    conventions: Conventions | None = None
+    """None in formats 1 and 2."""
 
     @classmethod
     def learn(cls, pairs: list[Pair], settings: Settings) -> Self:
@@ -34,35 +41,57 @@ class Codec:
                 return tokeniser.learn(sentences, fold)
             return Subwords.learn(sentences, subwords, fold, slots)
 
+        copier = Copier.learn(pairs, slots) if settings.copy else None
+        if settings.pointer:
+            shared = Characters(find_tags(pairs)).extended(chain(*pairs))
+            return cls(shared, shared, copier, Conventions.learn(pairs))
         return cls(
             learn(0, settings.tokeniser, settings.source_subwords, not settings.keep_case),
             learn(1, settings.target_tokeniser, settings.target_subwords, False),
-            Copier.learn(pairs, slots) if settings.copy else None,
+            copier,
+            Conventions.learn(pairs),
         )
 
-    def extended(self, pairs: list[Pair]) -> Self:
+    def extended(self, pairs: list[Pair], settings: Settings) -> Self:
         """Able to spell `pairs` too. Every token keeps its number."""
+        sources, targets = zip(*pairs, strict=True)
+        if settings.pointer:
+            sources = targets = sources + targets
         return type(self)(
-            self.source.extended(source for source, _ in pairs),
-            self.target.extended(target for _, target in pairs),
+            self.source.extended(sources),
+            self.target.extended(targets),
             self.copier and Copier.learn(pairs, bool(self.source.slots), self.copier),
+            Conventions.learn(pairs, self.conventions),
         )
 
     @staticmethod
     def file_names(settings: Settings) -> list[str]:
         source, target = _KINDS[settings.tokeniser], _KINDS[settings.target_tokeniser]
-        return ["source" + source.suffix, "target" + target.suffix] + ["copy.json"] * settings.copy
+        names = ["source" + source.suffix, "target" + target.suffix]
+        return names + [_COPIER] * settings.copy + [CONVENTIONS]
 
     @staticmethod
-    def part_from_bytes(index: int, stored: bytes, settings: Settings) -> Tokeniser | Copier:
-        """The part whose file is at `index` in `file_names`."""
-        if index == 2:
-            return Copier.from_bytes(stored)
-        kind = settings.target_tokeniser if index else settings.tokeniser
-        return _KINDS[kind].from_bytes(stored, fold=not index and not settings.keep_case)
+    def part_from_bytes(name: str, stored: bytes, settings: Settings) -> dict[str, Any]:
+        """The argument of `Codec` that one of `file_names` holds."""
+        if name == _COPIER:
+            return {"copier": Copier.from_bytes(stored)}
+        if name == CONVENTIONS:
+            return {"conventions": Conventions.from_bytes(stored)}
+        if name.startswith("source"):
+            return {"source": _KINDS[settings.tokeniser].from_bytes(stored, not settings.keep_case)}
+        return {"target": _KINDS[settings.target_tokeniser].from_bytes(stored, fold=False)}
 
     def to_bytes(self) -> list[bytes]:
-        return [part.to_bytes() for part in (self.source, self.target, self.copier) if part]
+        parts = self.source, self.target, self.copier, self.conventions
+        return [part.to_bytes() for part in parts if part]
+
+    def decode(self, source: str, masked: Masked, tokens: list[int]) -> tuple[str, tuple[str, ...]]:
+        """The text of a translation of `source`, and the notes on it."""
+        if isinstance(self.target, Characters):
+            text = self.target.decode(tokens, masked.text)
+        else:
+            text = self.target.decode(tokens)
+        return self.copier.restore(source, masked, text) if self.copier else (text, ())
 
     def mask(self, sentence: str) -> Masked:
         return self.copier.mask(sentence) if self.copier else Masked(sentence, [])

@@ -1,10 +1,11 @@
 """The corpus reader: sentence pairs from a table or two parallel files, and what it left out."""
 
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median
 
 from seq2seq.messages import InputError
 from seq2seq.text import MAX_SENTENCE, Pair, clean, files, is_text, tables
@@ -29,6 +30,10 @@ class Corpus:
     """Which columns were taken, in words."""
     columns: tuple[str, str] | None = None
     """The --columns that it was read with, which a model remembers."""
+    lines: dict[str, int] = field(default_factory=dict)
+    """The first line that has each source."""
+    language: str = ""
+    """The source's, if the file names it."""
 
     def __iter__(self) -> Iterator[Pair]:
         return iter(self.pairs)
@@ -72,6 +77,7 @@ def read_corpus(
     corpus = Corpus(name)
     if len(paths) == 1:
         corpus.columns = given
+        corpus.language = named.language if (named := columns.names.get(source[0])) else ""
         corpus.sides = f", from column {columns.label(source)} to {columns.label(target)}"
     last, previous, seen = max(source + target), 0, set[Pair]()
     for line, cells in table.rows:
@@ -102,6 +108,9 @@ def as_corpus(
     corpus = Corpus("the given pairs", columns=pairs.columns if isinstance(pairs, Corpus) else None)
     for number, pair in enumerate(pairs, 1):
         _add(corpus, number, *checked_pair(pair), longest)
+    if isinstance(pairs, Corpus):
+        corpus.language = pairs.language
+        corpus.lines = {source: pairs.lines.get(source, n) for source, n in corpus.lines.items()}
     return _filled(corpus)
 
 
@@ -120,6 +129,7 @@ def _add(corpus: Corpus, line: int, source: str, target: str, longest: int) -> N
     elif not (source and target):
         reason = "one side is blank" if source or target else "blank"
     else:
+        corpus.lines.setdefault(source, line)
         return corpus.pairs.append((source, target))
     corpus.skipped[reason].append(line)
 
@@ -182,11 +192,15 @@ def references_by_source(pairs: Iterable[Pair]) -> dict[str, list[str]]:
 def hold_out(pairs: Sequence[Pair], most: int, seed: int) -> tuple[list[Pair], list[Pair]]:
     """Split off the pairs of one source sentence in twenty, and of `most` sentences at most.
 
-    Many sources have several translations, so a split by row would leak.
+    Many sources have several translations, so a split by row would leak. A pair that repeats
+    far more than the others is a frequent word or phrase, which the model must not miss.
     """
     keys = [" ".join(source.casefold().split()) for source, _ in pairs]
     distinct = list(dict.fromkeys(keys))
     held = set(random.Random(seed).sample(distinct, min(most, len(distinct) // 20)))
+    repeats = Counter(zip(keys, (target for _, target in pairs), strict=True))
+    usual = median(repeats.values())
+    held -= {key for (key, _), count in repeats.items() if count > 2 * usual}
     return (
         [pair for pair, key in zip(pairs, keys, strict=True) if key not in held],
         [pair for pair, key in zip(pairs, keys, strict=True) if key in held],

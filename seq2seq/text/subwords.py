@@ -35,9 +35,8 @@ class Subwords:
         self._stored = stored
         self._processor = SentencePieceProcessor()
         self._processor.LoadFromSerializedProto(stored)
-        slots = tuple(self._processor.piece_to_id(list(SLOTS)))
-        self.slots = () if UNK in slots else slots
-        """The token numbers of `SLOTS`, if it has them."""
+        self.slots = tuple(n for n in self._processor.piece_to_id(list(SLOTS)) if n != UNK)
+        """The token numbers of those of `SLOTS` that it has. Format 2 lacks the offers."""
         self._straighten = fold and bool(self.slots)
 
     @classmethod

@@ -1,6 +1,7 @@
 """Tokenisers that need only a list: lowercased words, characters, and tokens as given."""
 
 import json
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
@@ -9,6 +10,12 @@ from typing import Self
 from seq2seq.text import BOS, EOS, PAD, RESERVED, UNK
 
 _SPELLING = {ord(mark): f" {mark} " for mark in ",.!?"} | {0x2019: "'", 0x200B: "", 0xAD: ""}
+_PIECE = re.compile(r"\W?\w+|\W")
+
+
+def split_pieces(text: str) -> list[str]:
+    """Decomposed text as words, each with the mark or space before it."""
+    return _PIECE.findall(unicodedata.normalize("NFD", text))
 
 
 def split_words(sentence: str) -> list[str]:
@@ -73,13 +80,20 @@ class Symbols:
 
 
 class Characters(Symbols):
-    """Decomposed characters: an accent apart from its letter, and a Hangul syllable as letters."""
+    """Decomposed characters: an accent apart from its letter, and a Hangul syllable as letters.
+
+    A word that is among the symbols, such as a grammatical tag, stays whole.
+    """
 
     def split(self, sentence: str) -> list[str]:
-        return list(unicodedata.normalize("NFD", " ".join(super().split(sentence))))
+        pieces = split_pieces(" ".join(super().split(sentence)))
+        return [s for piece in pieces for s in ([piece] if piece in self._numbers else piece)]
 
-    def decode(self, tokens: list[int]) -> str:
-        return unicodedata.normalize("NFC", "".join(self.to_tokens(tokens)))
+    def decode(self, tokens: list[int], source: str = "") -> str:
+        """Each <unk> stands for the next unknown character of `source`."""
+        unknown = (symbol for symbol in self.split(source) if symbol not in self._numbers)
+        symbols = (next(unknown, "") if token == UNK else self.symbols[token] for token in tokens)
+        return unicodedata.normalize("NFC", "".join(symbols))
 
 
 class Words(Symbols):

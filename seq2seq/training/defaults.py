@@ -9,18 +9,33 @@ from typing import Any
 
 import numpy as np
 
+from seq2seq.settings import Settings
 from seq2seq.text import Pair, sample
 from seq2seq.text.codec import Codec
 from seq2seq.text.sentences import split_sentences
+from seq2seq.text.stems import copied_share
 
 LEAST_EPOCHS, _MOST_EPOCHS = 12, 100
 _TINY_CORPUS, _SMALL_CORPUS, _LARGE_CORPUS = 1000, 5000, 60_000
+_FEW_STEMS = 300
 _SHORT = 40  # characters
 _ENDS_A_SENTENCE = re.compile(r"[.!?。！？؟।][\s\"'»”’)]*$")
+_WITH_A_POINTER: dict[str, Any] = {"tokeniser": "characters", "target_tokeniser": "characters"}
+_WITH_A_POINTER |= {"keep_case": True, "model": "bidirectional", "attention": True, "copy": True}
 
 
 def _share(flags: Iterable[bool]) -> float:
     return mean(map(float, flags))
+
+
+def _are_sentences(texts: list[str]) -> bool:
+    return _share(bool(_ENDS_A_SENTENCE.search(text[-10:])) for text in texts) > 0.5
+
+
+def are_phrases(pairs: list[Pair]) -> bool:
+    """Short texts that are no sentences. Only a trial shows which tokeniser suits them."""
+    sides = [list(side) for side in zip(*sample(pairs), strict=True)]
+    return all(median(map(len, side)) <= 2 * _SHORT and not _are_sentences(side) for side in sides)
 
 
 def _kind_of_text(texts: list[str]) -> str:
@@ -29,7 +44,7 @@ def _kind_of_text(texts: list[str]) -> str:
     short = median(map(len, texts)) <= _SHORT
     if short and _share(any(map(str.isdigit, text)) for text in texts) > 0.8:
         kind = "characters"  # dates, amounts and codes
-    elif _share(bool(_ENDS_A_SENTENCE.search(text[-10:])) for text in texts) > 0.5:
+    elif _are_sentences(texts):
         return "subwords"
     else:
         kind = "characters" if short and median(map(len, tokens)) <= 2 else "subwords"
@@ -56,6 +71,8 @@ def for_text(pairs: list[Pair], options: dict[str, Any]) -> dict[str, Any]:
     some = sample(pairs)
     sources, targets = [source for source, _ in some], [target for _, target in some]
     source, target = _kind_of_text(sources), _kind_of_text(targets)
+    of_words = target == "characters"
+    pointer = "tokens" not in (source, target) and _is_mostly_copied(pairs, of_words)
     if "subwords" in (source, target) and not any(
         _share(any(map(str.isdigit, text)) for text in side) > 0.8 for side in (sources, targets)
     ):
@@ -63,9 +80,11 @@ def for_text(pairs: list[Pair], options: dict[str, Any]) -> dict[str, Any]:
         source, target = ("tokens" if kind == "tokens" else "subwords" for kind in (source, target))
     if "tokeniser" in options:
         source = target = options["tokeniser"]
+    agreed = all(options.get(name, value) == value for name, value in _WITH_A_POINTER.items())
+    pointer = options.get("pointer", pointer and agreed)
     language = options.get("language", "en")
-    several = _share(len(split_sentences(text, language)) > 1 for text in sources)
-    return {
+    several = _share(len(split_sentences(text, language, {})) > 1 for text in sources)
+    chosen = {
         "tokeniser": source,
         "target_tokeniser": target,
         "keep_case": _case_matters(some, source),
@@ -73,11 +92,25 @@ def for_text(pairs: list[Pair], options: dict[str, Any]) -> dict[str, Any]:
         "target_subwords": min(4000, 200 + len(pairs) // 6),
         "split": source in ("subwords", "words") and several < 0.2,
     }
+    if pointer:
+        return (
+            chosen | _WITH_A_POINTER | {"pointer": True, "split": chosen["split"] and not of_words}
+        )
+    return chosen
 
 
-def for_model(pairs: list[Pair], tokeniser: str) -> dict[str, Any]:
+def _is_mostly_copied(pairs: list[Pair], of_words: bool) -> bool:
+    """Sentences need a larger share, and a large corpus of them is learnt faster in subwords."""
+    if of_words:
+        return copied_share(pairs) > 1 / 3
+    return len(pairs) < _SMALL_CORPUS and copied_share(pairs) > 0.6
+
+
+def for_model(pairs: list[Pair], tokeniser: str, pointer: bool = False) -> dict[str, Any]:
     """Sizes and regularisation."""
     count = len(pairs)
+    if pointer:
+        return _for_pointer(pairs)
     by_heart = {"rate": 0.004, "dropout": 0.1, "dropout_ramp": 5}
     if count < _SMALL_CORPUS:
         width, hidden = (96, 192) if count < _TINY_CORPUS else (128, 320)
@@ -93,16 +126,28 @@ def for_model(pairs: list[Pair], tokeniser: str) -> dict[str, Any]:
     return sizes | {"rate": 0.005, "weight_decay": 0.3, "dropout_ramp": 5}
 
 
+def _for_pointer(pairs: list[Pair]) -> dict[str, Any]:
+    if len(pairs) >= _SMALL_CORPUS:
+        sizes = {"embedding": 96, "hidden": 256, "rate": 0.005}
+        return sizes | {"weight_decay": 0.3, "dropout": 0.2, "dropout_ramp": 5}
+    short = median(len(target) for _, target in pairs) <= _SHORT
+    sizes = {"embedding": 64, "hidden": 128, "ensemble": 3 if short else 1, "batch_size": 32}
+    made_up = 0.95 if len(pairs) < _FEW_STEMS else 0.5
+    return sizes | {"rate": 0.004, "weight_decay": 0.3, "dropout_ramp": 0, "made_up": made_up}
+
+
 def _is_glossary(pairs: list[Pair]) -> bool:
     """Where rules turn one word into another, their lengths go together. In a glossary, hardly."""
     sources, targets = ([len(text) for text in side] for side in zip(*sample(pairs), strict=True))
     return len({*sources}) > 1 and len({*targets}) > 1 and correlation(sources, targets) < 0.6
 
 
-def epochs(count: int, batch_size: int) -> int:
-    """More for a small corpus, which takes few steps in each."""
+def epochs(count: int, settings: Settings) -> int:
+    """More for a small corpus, which takes few steps in each unless made-up stems enlarge it."""
+    if settings.made_up:
+        return LEAST_EPOCHS
     steps = min(5000, 400 + 3 * count // 2)
-    return max(LEAST_EPOCHS, min(_MOST_EPOCHS, steps // math.ceil(count / batch_size)))
+    return max(LEAST_EPOCHS, min(_MOST_EPOCHS, steps // math.ceil(count / settings.batch_size)))
 
 
 def output_ratio(pairs: list[Pair], codec: Codec) -> float:

@@ -58,6 +58,7 @@ def train(
         corpora[0].pairs,
         valid=corpora[1].pairs if corpora[1:] else None,
         columns=corpora[0].columns,
+        language=corpora[0].language,
         options=PRESETS[preset]
         | {n: v.item() if isinstance(v, np.generic) else v for n, v in settings.items()},
         epochs=epochs,
@@ -75,7 +76,7 @@ def train(
 def carry_out(request: Request) -> None:
     """Raises KeyboardInterrupt after saving, if the run was told to stop."""
     require("matplotlib", "rapidfuzz", "regex", "sacrebleu", "safetensors")
-    require("sentencepiece", "sentencex")
+    require("langcodes", "sentencepiece", "sentencex")
     with join(choose_device(request.device)) as (processes, device), ExitStack() as stack:
         start = processes.from_leader(lambda: prepare(request, stack))
         if request.digest != start.record.data:
@@ -192,6 +193,9 @@ class Run:
 
             plot_history(history, self.folder.plot)
             note(f"{self.folder.path} holds epoch {self.record.kept}")
+            for row in history:
+                if row["epoch"] == self.record.kept and "valid_edit_rate" in row:  # not in format 1
+                    note(self.validation.compare(row))
         if stopped:
             note("saved: add --resume to the same command to go on")
 

@@ -17,7 +17,8 @@ from seq2seq.settings import Settings, check_setting, flag
 from seq2seq.text import Pair
 from seq2seq.text.codec import Codec
 from seq2seq.text.corpus import hold_out
-from seq2seq.training import defaults
+from seq2seq.text.sentences import splitter_language
+from seq2seq.training import defaults, trial
 from seq2seq.training.record import Record
 from seq2seq.translator import Translator
 
@@ -25,7 +26,7 @@ VALIDATION_SOURCES = 1000
 _MOST_EPOCHS = 1_000_000
 _FIXED_BY_WEIGHTS = (
     *("model", "attention", "embedding", "hidden", "layers", "heads", "ensemble", "tokeniser"),
-    *("target_tokeniser", "keep_case", "source_subwords", "target_subwords", "copy"),
+    *("target_tokeniser", "keep_case", "source_subwords", "target_subwords", "copy", "pointer"),
 )
 _RATE_FOR_TRAINED_WEIGHTS = 0.001
 
@@ -39,6 +40,8 @@ class Request:
     valid: list[Pair] | None = None
     columns: tuple[str, str] | None = None
     """The --columns that the pairs were read with, for the folder to remember."""
+    language: str = ""
+    """The source's language, if the corpus names it."""
     options: dict[str, Any] = field(default_factory=dict)
     epochs: int | None = None
     minutes: float | None = None
@@ -89,12 +92,12 @@ def prepare(request: Request, stack: ExitStack) -> Start:
         return _resume(request)
     if request.resume and folder.model.exists():
         raise InputError(f"cannot resume: {folder.checkpoint} is gone. --from can use the model")
-    pairs, _ = request.split(request.options.get("seed", 0))
+    pairs, held_out = request.split(request.options.get("seed", 0))
     parent = Translator.load(request.parent.path, "cpu") if request.parent else None
-    settings = _settings(request, pairs, parent)
+    settings = _settings(request, pairs, held_out, parent)
     stack.enter_context(folder.claimed())
     folder.check_unused(settings)
-    codec = parent.codec.extended(pairs) if parent else Codec.learn(pairs, settings)
+    codec = parent.codec.extended(pairs, settings) if parent else Codec.learn(pairs, settings)
     settings.check_weights(len(codec.source), len(codec.target))
     if "output_ratio" not in request.options:
         ratio = max(settings.output_ratio, defaults.output_ratio(pairs, codec))
@@ -102,24 +105,41 @@ def prepare(request: Request, stack: ExitStack) -> Start:
     folder.create(settings, codec, request.columns)
     epochs = request.epochs
     if not (epochs or request.minutes):
-        epochs = defaults.epochs(len(pairs), settings.batch_size)
+        epochs = defaults.epochs(len(pairs), settings)
         epochs = max(defaults.LEAST_EPOCHS, epochs // 4) if parent else epochs
     record = Record(request.digest, epochs, request.minutes)
     return Start(settings, codec, record, inherited=parent.model.state_dict() if parent else None)
 
 
-def _settings(request: Request, pairs: list[Pair], parent: Translator | None) -> Settings:
+def _settings(
+    request: Request, pairs: list[Pair], held_out: list[Pair], parent: Translator | None
+) -> Settings:
     options = request.options
+    if "language" in options and not splitter_language(options["language"]):
+        raise InputError(f"--language {options['language']:.100} is no language code, such as de")
     if parent is None:
+        options = {"language": request.language or "en"} | options
         text = defaults.for_text(pairs, options)
-        return Settings(**text | defaults.for_model(pairs, text["tokeniser"]) | options)
+        if held_out and _needs_trial(request, pairs, text):
+            tokeniser = trial.better_tokeniser(pairs, held_out)
+            text = defaults.for_text(pairs, options | {"tokeniser": tokeniser})
+        model = defaults.for_model(pairs, text["tokeniser"], text.get("pointer", False))
+        return Settings(**text | model | options)
     assert request.parent
     fixed = {name: value for name, value in options.items() if name in _FIXED_BY_WEIGHTS}
     _check_unchanged(fixed, parent.settings, request.parent, "go on")
-    fitted = defaults.for_model(pairs, parent.settings.tokeniser)
+    fitted = defaults.for_model(pairs, parent.settings.tokeniser, parent.settings.pointer)
     training = {name: value for name, value in fitted.items() if name not in _FIXED_BY_WEIGHTS}
     training |= {"rate": _RATE_FOR_TRAINED_WEIGHTS, "seed": 0}
     return replace(parent.settings, **training | options)
+
+
+def _needs_trial(request: Request, pairs: list[Pair], text: dict[str, Any]) -> bool:
+    sides = ("tokeniser", "target_tokeniser")
+    open_to_choice = all(text[side] == "subwords" and side not in request.options for side in sides)
+    affordable = (request.epochs or math.inf) * len(pairs) >= trial.LEAST_PAIRS_SEEN
+    in_time = (request.minutes or math.inf) >= trial.LEAST_MINUTES
+    return open_to_choice and affordable and in_time and defaults.are_phrases(pairs)
 
 
 def _resume(request: Request) -> Start:

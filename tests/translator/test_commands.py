@@ -11,7 +11,8 @@ from seq2seq import InputError, Translator
 from seq2seq.messages import show
 from seq2seq.plots import plot_attention
 from seq2seq.scoring import Scorer
-from seq2seq.text import MAX_PARAGRAPH, MAX_SENTENCE
+from seq2seq.search import Found
+from seq2seq.text import MAX_PARAGRAPH, MAX_SENTENCE, NUMBER_SLOTS
 from seq2seq.textbook.data import DEMO_PAIRS
 from seq2seq.translator import Alignment
 
@@ -110,6 +111,7 @@ def test_a_paragraph_is_translated_sentence_by_sentence(cli, trained):
     assert cli("translate", trained, "--no-split", stdin=paragraph).out.count(FRENCH[0]) < 3
 
 
+@pytest.mark.filterwarnings("ignore:line")
 def test_what_cannot_be_translated_reaches_the_output(trained):
     spans = [
         "1971",
@@ -130,9 +132,33 @@ def test_what_cannot_be_translated_reaches_the_output(trained):
     assert translator.translate([*alone, f"🎉 {ENGLISH[0]} 🎉"]) == [*alone, f"🎉 {FRENCH[0]} 🎉"]
 
 
-def test_a_line_that_is_taken_for_a_name_gets_a_note(cli, trained):
-    result = cli("translate", trained, stdin=b"Preferences")
-    assert (result.out, "taken for names" in result.err) == ("Preferences\n", True)
+def test_format_2_notes_a_line_that_is_taken_for_a_name(cli):
+    result = cli("translate", STORED.parent / "format2/subwords", stdin=b"Theresa")
+    assert (result.out, "taken for names" in result.err) == ("Theresa\n", True)
+
+
+def test_a_hypothesis_that_loses_nothing_is_preferred(trained, monkeypatch):
+    translator = Translator.load(trained)
+    lost, whole = translator.target.encode(["J'ai un chat.", f"J'ai {NUMBER_SLOTS[0]} chat."])
+    found = [Found(lost[:-1], -1.0, False), Found(whole[:-1], -2.0, False)]
+    monkeypatch.setattr(translator, "_search", lambda _, count, *__: [found[:count]])
+    assert translator.translate(["I have 7 cat."]) == ["J'ai 7 chat."]
+    with pytest.warns(UserWarning, match="line 1 has text that the model did not place"):
+        assert translator.translate(["I have 7 cat."], beam=1) == ["J'ai un chat 7."]
+
+
+def test_a_text_of_several_lines_keeps_them(trained):
+    text = f"{ENGLISH[0]}\r\n\n{ENGLISH[1]} {ENGLISH[0]}\n{ENGLISH[1]}\n"
+    expected = f"{FRENCH[0]}\n\n{FRENCH[1]} {FRENCH[0]}\n{FRENCH[1]}"
+    assert Translator.load(trained).translate([text]) == [expected]
+
+
+def test_the_header_gives_the_language(cli, tmp_path, no_plot):
+    (tmp_path / "a.txt").write_text("de\ten\nEin Mann.\tA man.\nEin Hund.\tA dog.\n")
+    result = cli("train", tmp_path / "a.txt", "--out", tmp_path / "model", "--epochs", 1, *TINY)
+    assert "--language de " in result.err
+    assert "a lookup of each word: exact match 100.0%" in result.err
+    assert "the model does worse than" in result.err
 
 
 def test_a_log_gets_few_progress_bars(cli):
@@ -273,6 +299,8 @@ def test_a_single_pair_trains(cli, tmp_path):
         (["--hidden", 4096, "--layers", 16], "the limit is 500,000,000"),
         (["--epochs", 10**400], "--epochs must be"),
         (["--from", "absent"], "absent is not a model folder"),
+        (["--language", "xx"], "--language xx is no language code"),
+        (["--pointer", "--tokeniser", "subwords", "--no-attention"], "--pointer needs"),
         (["--heads", 7], "no multiple of --heads"),
         (["--dropout", 1], "--dropout must be at least 0 and below 1"),
         (["--rate", "nan"], "--rate must be"),

@@ -1,13 +1,16 @@
 import random
 import threading
+from contextlib import ExitStack
 
 import pytest
 
 import seq2seq
 from benchmarks.translator.tasks import dates, numbers
+from seq2seq.folder import Folder
 from seq2seq.text.symbols import Characters, Symbols
 from seq2seq.textbook.data import DEMO_PAIRS
 from seq2seq.training import defaults
+from seq2seq.training.start import Request, prepare
 
 
 def words(count, letters="abcdefghiklmnoprstu", seed=0):
@@ -80,3 +83,20 @@ def test_python_names_a_wrong_argument(tmp_path):
         seq2seq.train(DEMO_PAIRS, tmp_path, hiden=8)
     with pytest.raises(TypeError, match="a pair is two strings"):
         seq2seq.train(["a.de", "a.en"], tmp_path)
+
+
+@pytest.mark.parametrize("tokeniser", ["characters", "subwords"])
+def test_a_trial_tells_transliteration_from_translation(tmp_path, tokeniser):
+    generator, script = (
+        random.Random(0),
+        str.maketrans("abcdefghiklmnoprstu", "абцдефгхиклмнопрсту"),
+    )
+    if tokeniser == "characters":
+        lexicon = {word: word.translate(script) for word in words(1000)}
+    else:
+        lexicon = dict(zip(words(100), words(100, "абцдефгхиклмнопрсту", seed=1), strict=True))
+    rows = [generator.sample(sorted(lexicon), generator.randint(2, 4)) for _ in range(400)]
+    pairs = [(" ".join(row), " ".join(map(lexicon.get, row))) for row in rows]
+    assert defaults.for_text(pairs, {})["tokeniser"] == "subwords"
+    with ExitStack() as stack:
+        assert prepare(Request(Folder(tmp_path), pairs), stack).settings.tokeniser == tokeniser

@@ -16,10 +16,12 @@ STORED = {
     "format1/textbook": ("He's there.", "il est là ."),
     "format2/subwords": ("He's there. I'm sad. 😀", "Il est là. Je suis triste. 😀"),
     "format2/characters": ("He's there.", "Il est là."),
+    "format3/subwords": ("He's there. I'm sad. 😀", "Il est là. Je suis triste. 😀"),
+    "format3/pointer": ("He's there.", "Il est là."),
 }
 
 
-@pytest.fixture(params=["format1/default", "format2/subwords"])
+@pytest.fixture(params=["format1/default", "format3/subwords"])
 def folder(request, tmp_path):
     return shutil.copytree(HERE / request.param, tmp_path / "model")
 
@@ -88,8 +90,8 @@ def test_a_config_is_checked_before_anything_is_built(folder, monkeypatch, setti
 
 
 def test_a_newer_format_is_named(folder):
-    (folder / "config.json").write_text('{"format": 3}')
-    with pytest.raises(InputError, match="has format 3"):
+    (folder / "config.json").write_text('{"format": 4}')
+    with pytest.raises(InputError, match="has format 4"):
         Translator.load(folder)
 
 

@@ -22,8 +22,19 @@ CPU = torch.device("cpu")
 
 
 @pytest.fixture(
-    params=[{}, {"layers": 2}, {"attention": False}, {"model": "textbook", "attention": False}],
-    ids=["attention", "two layers", "no attention", "textbook"],
+    params=[
+        {},
+        {"layers": 2},
+        {"attention": False},
+        {"model": "textbook", "attention": False},
+        {
+            "pointer": True,
+            "tokeniser": "characters",
+            "target_tokeniser": "characters",
+            "keep_case": True,
+        },
+    ],
+    ids=["attention", "two layers", "no attention", "textbook", "pointer"],
 )
 def model(request):
     codec = Codec(Symbols("abc"), Symbols("abc"))

@@ -24,7 +24,7 @@ from seq2seq.training.validation import Validation
 
 from .conftest import TINY, python
 
-COMMAND = ["train", DEMO_PAIRS, *TINY, "--batch-size", 64]
+COMMAND = ["train", DEMO_PAIRS, *TINY, "--batch-size", 70]  # eight steps an epoch
 
 
 @pytest.fixture
