@@ -22,12 +22,17 @@ FASTGRU_INLINE V activate(V sum, bool relu) {
   return Math::tanh(sum);
 }
 
+template <class Math, class V>
+FASTGRU_INLINE V candidate(V r, V input_n, V hidden_n, bool relu = false) {
+  return activate<Math>(input_n + r * hidden_n, relu);
+}
+
 // The two sums hold both products and both biases.
 template <class Math, class V>
 FASTGRU_INLINE Gates<V> compute_gates(V reset_sum, V update_sum, V input_n, V hidden_n,
                                       bool relu = false) {
   const V r = Math::sigmoid(reset_sum);
-  return {r, Math::sigmoid(update_sum), activate<Math>(input_n + r * hidden_n, relu), hidden_n};
+  return {r, Math::sigmoid(update_sum), candidate<Math>(r, input_n, hidden_n, relu), hidden_n};
 }
 
 // The form in which `r`, a sigmoid, has scaled the state already, before the candidate's product.

@@ -147,6 +147,39 @@ Index forward(const Gru& gru, const Input& input, const Forward& io, Threads thr
 Index backward(const Gru& gru, const Input& input, const Backward& io, Threads threads,
                void* workspace);
 
+// One step of one row of a tiny layer, on packed weights and dense floats. The new state goes to
+// `output` and, unless that is null, to `copy`, which may be `state`.
+struct TinyStep {
+  using Kernel = void (*)(const TinyStep&);
+
+  const Weights* weights;
+  Index features, hidden;
+  const float *x, *state;
+  float *output, *copy = nullptr, *saved = nullptr;
+  Index plane_floats = 0;
+};
+
+// A plan to keep for a stream that comes one step of one row at a time, with no per-step options.
+// It gives the bits of `forward` and needs no workspace. It is false unless the layers are tiny.
+class StepPlan {
+ public:
+  StepPlan() = default;
+  explicit StepPlan(const Gru& gru);
+
+  FASTGRU_INLINE explicit operator bool() const { return kernel_; }
+  // `state` is (layers, hidden), and is updated in place.
+  FASTGRU_INLINE void operator()(const Gru& gru, const float* x, float* state,
+                                 float* output) const {
+    const Index hidden = gru.hidden;
+    kernel_({gru.weights, gru.features, hidden, x, state, output, state});
+    for (Index layer = 1; layer < gru.layers; ++layer, state += hidden)
+      kernel_({gru.weights + layer, hidden, hidden, state, state + hidden, output, state + hidden});
+  }
+
+ private:
+  TinyStep::Kernel kernel_ = nullptr;
+};
+
 enum class Reduction { none, sum, mean };
 
 // `Targets` in `fastgru/backends/loss_interface.py` describes these.

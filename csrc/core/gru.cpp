@@ -81,8 +81,11 @@ Index saved_floats(const Gru& gru, const Input& input) {
 
 Index forward(const Gru& gru, const Input& input, const Forward& io, Threads threads,
               void* workspace) {
-  // In inference the layers write to the output and to one spare buffer in turn.
   Arena memory(workspace);
+  // Describing a layer takes as long as a tiny step, so a single one goes to its kernel as it is.
+  if (gru.layers == 1 && !input.dropout_mask)
+    return gru.set.kernels->layer_forward(gru, input, io, threads, memory);
+  // In inference the layers write to the output and to one spare buffer in turn.
   const Index spare_floats = input.saved || gru.layers == 1 ? 0 : passed_floats(gru, input);
   const Lines spare =
       as_output(gru, input.schedule, memory.take<float>(spare_floats), input.x.first.type);
@@ -96,9 +99,16 @@ Index forward(const Gru& gru, const Input& input, const Forward& io, Threads thr
             : above % 2          ? spare
                                  : io.output;
     const Forward own = {io.h0.of_layer(index), below, io.h_n.of_layer(index)};
-    bytes = max(bytes, gru.set.kernels->layer_forward(layer, own, threads, memory));
+    bytes = max(bytes, gru.set.kernels->layer_forward(layer, layer, own, threads, memory));
   }
   return bytes;
+}
+
+StepPlan::StepPlan(const Gru& gru) {
+  if (gru.directions != 1 || !gru.weights->hidden.frozen.data) return;
+  for (Index index = 0; index < gru.layers; ++index)
+    if (!(kernel_ = gru.set.kernels->tiny_kernel(layer_of(gru, Input{{1, 1}, Lines{}}, index))))
+      return;
 }
 
 Index backward(const Gru& gru, const Input& input, const Backward& io, Threads threads,

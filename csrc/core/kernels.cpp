@@ -2,10 +2,12 @@
 #include "layer_backward.h"
 #include "linear.h"
 #include "linear_loss.h"
+#include "tiny_forward.h"
 
 namespace fastgru::FASTGRU_ISA {
 
-extern const Kernels kernels = {kLanes,         pack_stored,  linear_forward, layer_forward,
-                                layer_backward, loss_forward, loss_backward,  linear_loss};
+extern const Kernels kernels = {kLanes,        pack_stored,   linear_forward,
+                                layer_forward, tiny_kernel,   layer_backward,
+                                loss_forward,  loss_backward, linear_loss};
 
 }

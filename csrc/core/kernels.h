@@ -80,7 +80,8 @@ struct Kernels {
   Index lanes;
   void (*pack)(const StoredMatrix&, float* strips);
   Index (*linear_forward)(const FrozenLinear&, const Matrix&, float* output, Threads, Arena);
-  Index (*layer_forward)(const Layer&, const Forward&, Threads, Arena);
+  Index (*layer_forward)(const Gru&, const Input&, const Forward&, Threads, Arena);
+  TinyStep::Kernel (*tiny_kernel)(const Gru&);  // null unless the layer is tiny
   Index (*layer_backward)(const Layer&, const Backward&, Threads, Arena);
   void (*loss_forward)(const Loss&, Threads);
   void (*loss_backward)(const Loss&, const Line& scales, const Matrix& out, Threads);

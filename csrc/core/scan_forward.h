@@ -21,6 +21,13 @@ inline bool reads_h0_in_place(const Layer& layer, const Forward& io) {
   return layer.plain() && io.h0 && io.h0.first.plain() && !layer.schedule.resets;
 }
 
+FASTGRU_INLINE void save_gates(float* saved, Index plane, const Gates<Floats>& gates, Index count) {
+  store(saved + kSavedR * plane, gates.r, count);
+  store(saved + kSavedZ * plane, gates.z, count);
+  store(saved + kSavedN * plane, gates.n, count);
+  store(saved + kSavedHiddenN * plane, gates.hidden_n, count);
+}
+
 // One part of the forward scan: a range of hidden units.
 class ForwardWorker {
  public:
@@ -251,10 +258,8 @@ class ForwardWorker {
       const Floats next = next_state(gates, previous, relu);
       store(state + i, hold ? held_state(next, previous, load(hold + i, count)) : next, count);
       if (plain ? !saves : !saved) return;
-      store(saved + kSavedR * plane + i, gates.r, count);
-      store(saved + kSavedZ * plane + i, gates.z, count);
-      store(saved + kSavedN * plane + i, gates.n, count);
-      store(saved + kSavedHiddenN * plane + i, gated ? load(gated + i, count) : hidden_n, count);
+      const Floats operand = gated ? load(gated + i, count) : hidden_n;
+      save_gates(saved + i, plane, {gates.r, gates.z, gates.n, operand}, count);
       if (saves_state) store(saved + kSavedState * plane + i, previous, count);
     });
   }
@@ -296,7 +301,10 @@ class ForwardWorker {
   Range ranks_ = {};
 };
 
-inline Index layer_forward(const Layer& layer, const Forward& io, Threads threads, Arena memory) {
+__attribute__((noinline)) inline Index scan_forward(const Gru& gru, const Input& input,
+                                                    const Forward& io, Threads threads,
+                                                    Arena memory) {
+  const Layer layer = {gru, input};
   const Partition partition(layer, threads);
   float* const exchange = memory.take<float>(
       partition.members > 1 ? partition.groups * 2 * partition.slice_rows * layer.hidden : 0);

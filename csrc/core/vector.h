@@ -25,6 +25,12 @@ constexpr int kLanes = 4, kTileRows = 6;
 constexpr int kLanes = 4, kTileRows = 4;
 #endif
 
+#if defined(__FMA__) || defined(__aarch64__)
+constexpr bool kHasFma = true;
+#else
+constexpr bool kHasFma = false;
+#endif
+
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -74,6 +80,17 @@ FASTGRU_INLINE void store(float* target, Floats values, Index count) {
 #else
   for (Index lane = 0; lane < count; ++lane) target[lane] = values[lane];
 #endif
+}
+
+// For values that are about to be read again: a load has to wait for a masked store to finish,
+// but takes its value straight from a plain one.
+FASTGRU_INLINE void store_for_reading(float* target, Floats values, Index count) {
+  if (count >= kLanes) return store(target, values);
+  float lanes[kLanes];
+  store(lanes, values);
+  Index at = 0;
+  UNROLLED_FOR (int width = kLanes / 2; width > 0; width /= 2)
+    if (count & width) __builtin_memcpy(target + at, lanes + at, 4 * width), at += width;
 }
 
 FASTGRU_INLINE Floats widen(Shorts halves, Type type) {

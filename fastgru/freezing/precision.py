@@ -65,7 +65,8 @@ def choose(
 def _rounded(matrix: Stored, dtype: torch.dtype) -> Tensor | None:
     """Its strips in `dtype`, or None if that would be no faster or cannot hold the weights."""
     weight = matrix.weight
-    if weight.numel() < _FEWEST_WEIGHTS:
+    # Float16 is widened for free, so it may start where float32 begins to crowd the cache.
+    if weight.numel() < (_FEWEST_WEIGHTS // 2 if dtype is torch.float16 else _FEWEST_WEIGHTS):
         return None
     if dtype is torch.int8 and not _FEWEST_INT8_INPUTS <= weight.shape[1] <= MOST_INT8_INPUTS:
         return None

@@ -149,6 +149,21 @@ void test_streams_allocate_nothing_and_equal_one_call(const InstructionSet& set,
   const std::jthread first(stream, false), second(stream, false);
 }
 
+// Five rows are too many for the tiny steps, so `forward` runs the scan.
+void test_a_step_plan_gives_the_bits_of_the_scan(const InstructionSet& set, Index hidden) {
+  Model model(set, 6, 5, hidden, false);
+  CHECK(!StepPlan(model.gru));
+  model.freeze();
+  Floats whole(model.values()), state(2 * hidden), output(hidden);
+  run(forward, model.gru, model.input, Forward{.output = model.sequence(whole)}, Threads{});
+  const StepPlan plan(model.gru);
+  CHECK(plan);
+  for (Index step = 0; step < model.input.schedule.steps; ++step) {
+    plan(model.gru, model.input.x.at(step, 0).floats(), state.data(), output.data());
+    CHECK(std::equal(output.begin(), output.end(), model.sequence(whole).at(step, 0).floats()));
+  }
+}
+
 int main() {
   for (const InstructionSet& set : instruction_sets()) {
     for (const bool reset_before : {false, true}) {
@@ -157,6 +172,8 @@ int main() {
     }
     for (const Index hidden : {3, 21, 100})
       test_streams_allocate_nothing_and_equal_one_call(set, hidden);
+    for (Index hidden = 1; hidden <= 64; hidden += 3)
+      test_a_step_plan_gives_the_bits_of_the_scan(set, hidden);
     std::printf("%s passed\n", set.name);
   }
 }
