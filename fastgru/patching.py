@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fastgru import _torch
+from fastgru._torch.overrides import Operator, override, own_code
 from fastgru.backends.interface import Kind, Route
 from fastgru.gru.arguments import Options, OptionValues, cell_options
 from fastgru.gru.plan import plan_of
@@ -27,7 +27,7 @@ def patch() -> None:
     """Put every `nn.GRU` and `nn.GRUCell` of this process on our kernels, whatever its thread."""
     global _undo
     with _lock:
-        _undo = _undo or _torch.override({_DENSE: _dense, _PACKED: _packed, _CELL: _cell})
+        _undo = _undo or override({_DENSE: _dense, _PACKED: _packed, _CELL: _cell})
 
 
 def unpatch() -> None:
@@ -52,7 +52,7 @@ def as_served(route: Route) -> Route:
 
 
 def _serve(
-    operator: _torch.Operator,
+    operator: Operator,
     arguments: tuple[Any, ...],
     input: Tensor | PackedSequence,
     hx: Tensor,
@@ -72,7 +72,7 @@ def _serve(
         output, h_n = run_plan(plan, input, hx, weights, None, None)
         return output if h_n is None else (output.data if operator is _PACKED else output, h_n)
     if plan.on_cudnn and plan.spec.autocast is not None:  # cuDNN answers any autocast with float16
-        results = _torch.own_code(operator, *arguments)
+        results = own_code(operator, *arguments)
         return tuple(result.to(plan.spec.autocast.results) for result in results)
     return None
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastgru import _torch, dispatch
+from fastgru._torch.autograd import Context
 from fastgru.backends.interface import Call, Form, Layout, Multipliers, Needs, Results
 from fastgru.gru.arguments import check_alike, check_weights
 from fastgru.gru.op import Operands, Scan, Tensors
@@ -16,7 +17,7 @@ _ARGUMENTS = f"Tensor x, Tensor? h0, Tensor[] weights, {_OPERANDS}, SymInt[] cal
 # An operator takes no record, so it is given these fields of the call, its form and its needs.
 _SIZES = ("hidden", "layers", "directions")
 _FLAGS = ("ragged", "training", "bias", "cell", "frozen", "bfloat16_products")
-_Context = _torch.Context[tuple[Scan, tuple[object, ...]]]
+_Context = Context[tuple[Scan, tuple[object, ...]]]
 
 
 def arguments_of(call: Call, operands: Operands) -> tuple[object, ...]:

@@ -7,7 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastgru import _snapshots, _torch
+from fastgru import _snapshots
+from fastgru._torch.autograd import (
+    alias,
+    direct_apply,
+    hooks_saved_tensors,
+    is_awaited,
+    needs_reference,
+    retains_graph,
+    versions,
+)
 from fastgru.backends.interface import (
     NO_MULTIPLIERS,
     Call,
@@ -72,8 +81,8 @@ def stack(
     watched: list[Any] = list(compress((x, h0, *weights), node.watched))
     if node.aliases:  # after `x += output`, holding x itself would close a cycle
         watched = [tensor.detach() for tensor in watched]
-        x = _torch.alias(x) if node.watched[0] else x
-        h0 = _torch.alias(h0) if h0 is not None and node.watched[1] else h0
+        x = alias(x) if node.watched[0] else x
+        h0 = alias(h0) if h0 is not None and node.watched[1] else h0
     return _apply((node, layout, multipliers, watched), x, h0, *weights, *factors)
 
 
@@ -88,27 +97,27 @@ class _Stack(torch.autograd.Function):
         saved = node.stack.new_saved(inputs[0])
         ctx.node = node
         ctx.set_materialize_grads(False)
-        if _torch.hooks_saved_tensors():  # then autograd checks nothing, and must be given all
+        if hooks_saved_tensors():  # then autograd checks nothing, and must be given all
             kept = [t.clone() if t is not None and t.is_inference() else t for t in inputs]
             ctx.save_for_backward(saved, *factors, *_snapshots.views(kept))
             ctx.held = (layout, None, None, [], [])
         else:
             ctx.save_for_backward(saved, *factors, *compress(inputs, checked))
-            ctx.held = (layout, inputs, _snapshots.take(inputs), watched, _torch.versions(watched))
+            ctx.held = (layout, inputs, _snapshots.take(inputs), watched, versions(watched))
         return node.stack.forward(inputs[0], inputs[1], inputs[2:], layout, multipliers, saved)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Tensors:
         node, (saved, *tensors) = ctx.node, ctx.saved_tensors
-        layout, originals, snapshots, watched, versions = ctx.held
-        if not _torch.retains_graph():
+        layout, originals, snapshots, watched, versions_then = ctx.held
+        if not retains_graph():
             ctx.held = None  # as autograd lets go of what it holds
         factors = tensors[: len(ctx.needs_input_grad) - 1 - len(node.checked)]
         x, _, *weights = inputs = snapshots or tensors[len(factors) :]
         multipliers = Multipliers(*factors) if factors else NO_MULTIPLIERS
 
-        if _torch.needs_reference(grads):
-            if versions != _torch.versions(watched):
+        if needs_reference(grads):
+            if versions_then != versions(watched):
                 raise RuntimeError(
                     "a GRU input or weight needed for a higher-order gradient has been modified "
                     "by an inplace operation"
@@ -118,7 +127,7 @@ class _Stack(torch.autograd.Function):
             operands = (*inputs, *multipliers, *layout)
             given = (*inputs, *factors)
             edges = (edge for edge, _ in ctx.next_functions)  # one for each tensor
-            awaited = [tensor is not None and _torch.is_awaited(next(edges)) for tensor in given]
+            awaited = [tensor is not None and is_awaited(next(edges)) for tensor in given]
             return None, *reference.gradients(
                 Scan(node.call).by_reference, operands, grads, awaited
             )
@@ -127,4 +136,4 @@ class _Stack(torch.autograd.Function):
         return None, *in_order(found, len(weights))
 
 
-_apply = _torch.direct_apply(_Stack)
+_apply = direct_apply(_Stack)

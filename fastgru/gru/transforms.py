@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastgru import _snapshots, _torch, dispatch
+from fastgru._torch.autograd import Context, flat_apply, saved_under_transforms
 from fastgru.backends.interface import Call, Needs, Results
 from fastgru.backends.torch import reference
 from fastgru.gru.op import Operands, Scan, Tensors, flatten, split_rows
@@ -71,7 +72,7 @@ class _Forward(torch.autograd.Function):
 
     @staticmethod
     def setup_context(
-        ctx: _torch.Context[Scan], inputs: tuple[Scan, *tuple[Tensor | None, ...]], output: Tensors
+        ctx: Context[Scan], inputs: tuple[Scan, *tuple[Tensor | None, ...]], output: Tensors
     ) -> None:
         ctx.held, *tensors = inputs
         ctx.set_materialize_grads(False)
@@ -80,8 +81,8 @@ class _Forward(torch.autograd.Function):
         ctx.save_for_backward(output[2], *tensors)
 
     @staticmethod
-    def backward(ctx: _torch.Context[Scan], *grads: Tensor | None) -> Tensors:
-        saved, *tensors = _torch.saved_under_transforms(ctx)
+    def backward(ctx: Context[Scan], *grads: Tensor | None) -> Tensors:
+        saved, *tensors = saved_under_transforms(ctx)
         _, x, h0, *rest = ctx.needs_input_grad
         end = ctx.held.call.weight_count
         scan = ctx.held.needing(Needs(x, h0, any(rest[:end]), *rest[end : end + 2]))
@@ -118,14 +119,14 @@ class _Backward(torch.autograd.Function):
 
     @staticmethod
     def setup_context(
-        ctx: _torch.Context[Scan], inputs: tuple[Scan, *tuple[Tensor | None, ...]], output: Tensors
+        ctx: Context[Scan], inputs: tuple[Scan, *tuple[Tensor | None, ...]], output: Tensors
     ) -> None:
         ctx.held, *tensors = inputs
         ctx.save_for_backward(*tensors[1:])
 
     @staticmethod
-    def backward(ctx: _torch.Context[Scan], *grads: Tensor | None) -> Tensors:
-        inputs, wanted = _torch.saved_under_transforms(ctx), ctx.needs_input_grad[2:]
+    def backward(ctx: Context[Scan], *grads: Tensor | None) -> Tensors:
+        inputs, wanted = saved_under_transforms(ctx), ctx.needs_input_grad[2:]
         return (
             None,
             None,
@@ -152,4 +153,4 @@ class _Backward(torch.autograd.Function):
         return tuple(map(by_member, found, compress(scan.row_axes, scan.wanted))), 0
 
 
-_forward, _backward = _torch.flat_apply(_Forward), _torch.flat_apply(_Backward)
+_forward, _backward = flat_apply(_Forward), flat_apply(_Backward)

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fastgru import _snapshots, _torch
+from fastgru import _snapshots
+from fastgru._torch.autograd import Context, direct_apply, hooks_saved_tensors, needs_reference
 from fastgru.backends.loss_interface import Targets
 from fastgru.backends.torch import loss as stock_loss
 from fastgru.backends.torch import reference
@@ -37,7 +38,7 @@ class Passes(Protocol):
 
 
 # The passes, the counts of inputs and kept tensors, the loss's options, and whether it is eager.
-Context = _torch.Context[tuple[Passes, int, int, tuple[int, float, str], bool]]
+LossContext = Context[tuple[Passes, int, int, tuple[int, float, str], bool]]
 
 
 def by_stock(targets: Targets, inputs: Sequence[Tensor]) -> Tensor:
@@ -57,12 +58,12 @@ def without_node(passes: Passes, targets: Targets, inputs: Sequence[Tensor]) -> 
 
 
 def save(
-    ctx: Context, passes: Passes, targets: Targets, inputs: Tensors, kept: Tensors, eager: bool
+    ctx: LossContext, passes: Passes, targets: Targets, inputs: Tensors, kept: Tensors, eager: bool
 ) -> None:
     classes, lengths, class_weight, ignore_index, smoothing, reduction = targets
     given: Tensors = (classes, class_weight, *inputs)
     originals: Tensors = ()
-    if eager and _torch.hooks_saved_tensors():
+    if eager and hooks_saved_tensors():
         given = _snapshots.views(given)
     elif eager:  # autograd checks the originals for edits in place
         given, originals = _snapshots.take(given), given
@@ -72,7 +73,7 @@ def save(
 
 
 def differentiate(
-    ctx: Context, grad: Tensor | None, *_: Tensor | None
+    ctx: LossContext, grad: Tensor | None, *_: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     """The inputs are the first arguments, of the node and of the operators."""
     (passes, count, kept_count, options, eager), needs = ctx.held, ctx.needs_input_grad
@@ -81,7 +82,7 @@ def differentiate(
     inputs, kept = saved[:count], saved[count : count + kept_count]
     if grad is None:
         grads: Tensors = ()
-    elif _torch.needs_reference((grad,)) if eager else torch.is_grad_enabled():
+    elif needs_reference((grad,)) if eager else torch.is_grad_enabled():
         if originals := saved[count + kept_count :]:
             inputs = _snapshots.reconnect(inputs, originals[-count:], ctx.next_functions)
         grads = reference.gradients(lambda *own: [by_stock(targets, own)], inputs, [grad], needs)
@@ -94,7 +95,7 @@ class _Loss(torch.autograd.Function):
     """The operators without their cost per call. It takes the inputs, then (passes, targets)."""
 
     @staticmethod
-    def forward(ctx: Context, *arguments: Any) -> Tensor:
+    def forward(ctx: LossContext, *arguments: Any) -> Tensor:
         *inputs, (passes, targets) = arguments
         loss, kept = passes.forward(targets, inputs)
         save(ctx, passes, targets, inputs, kept, True)
@@ -103,4 +104,4 @@ class _Loss(torch.autograd.Function):
     backward = staticmethod(differentiate)
 
 
-_apply = _torch.direct_apply(_Loss)
+_apply = direct_apply(_Loss)

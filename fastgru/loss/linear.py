@@ -11,12 +11,13 @@ from torch.compiler import is_compiling
 from torch.nn import functional as F
 
 from fastgru import _torch, backends, dispatch
+from fastgru._torch.autograd import retains_graph
 from fastgru.backends.loss_interface import LossBackend, Targets, as_rows
 from fastgru.backends.torch.loss import live_rows
 from fastgru.gru.arguments import autocast_dtypes, check_alike
 from fastgru.gru.layout import Lengths
 from fastgru.loss import autograd, operators
-from fastgru.loss.autograd import Context, Run, Tensors
+from fastgru.loss.autograd import LossContext, Run, Tensors
 from fastgru.loss.check import Subject
 from fastgru.loss.operators import Operators
 from fastgru.loss.plan import Plan, check_class_weight, planned_loss
@@ -113,7 +114,7 @@ class _Chunks(NamedTuple):
             if not (self.eager and grad.is_cpu and math.isfinite(grad.item())):
                 live = live_rows(targets)
                 factors = [grad.where(live[:, None], 0), *[grad.where(live.any(), 0)] * 2]
-            scale = Tensor.mul_ if self.eager and not _torch.retains_graph() else Tensor.mul
+            scale = Tensor.mul_ if self.eager and not retains_graph() else Tensor.mul
             each = zip(kept, factors, needs, strict=False)
             grads = [scale(part, factor) if needed else None for part, factor, needed in each]
         of_hidden, *of_layer = grads
@@ -149,7 +150,7 @@ class _KeptLogits:
         )
 
 
-def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _save(ctx: LossContext, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     (hidden, weight, bias, _, needs, backend, *targets), (_, *grads) = inputs, output
     ctx.mark_non_differentiable(*grads)
     passes = _Chunks(Operators(backend), needs)

@@ -12,7 +12,7 @@ from fastgru._torch import takes_gradient
 from fastgru.backends.loss_interface import LossBackend, Targets, as_rows
 from fastgru.gru.layout import Lengths
 from fastgru.loss import autograd, operators
-from fastgru.loss.autograd import Context, Tensors
+from fastgru.loss.autograd import LossContext, Tensors
 from fastgru.loss.check import Subject
 from fastgru.loss.operators import Operators
 from fastgru.loss.plan import Plan, check_class_weight, planned_loss
@@ -74,7 +74,7 @@ class _Logits(NamedTuple):
         return (self.backend.loss_backward(logits, targets, stats, grad),)
 
 
-def _save(ctx: Context, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: LossContext, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     (logits, backend, *targets), (_, stats) = inputs, output
     ctx.mark_non_differentiable(stats)
     autograd.save(ctx, _Logits(Operators(backend)), Targets(*targets), [logits], [stats], False)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from fastgru import _snapshots, _torch
+from fastgru import _snapshots
+from fastgru._torch.autograd import Context
 from fastgru.backends.torch import reference
 
 Recompute = Callable[..., Sequence[Tensor | None]]
@@ -49,7 +50,7 @@ class SecondOrder(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: _torch.Context[Recompute],
+        ctx: Context[Recompute],
         recompute: Recompute,
         output: Tensor,
         h_n: Tensor,
@@ -61,9 +62,7 @@ class SecondOrder(torch.autograd.Function):
         return output.detach(), h_n.detach()
 
     @staticmethod
-    def backward(
-        ctx: _torch.Context[Recompute], *grads: Tensor | None
-    ) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context[Recompute], *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             inputs, wanted = ctx.saved_tensors, ctx.needs_input_grad[3:]
             return None, None, None, *reference.gradients(ctx.held, inputs, grads, wanted)

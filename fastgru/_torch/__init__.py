@@ -1,24 +1,19 @@
-"""Every private name of PyTorch's that the package uses."""
+"""Every private name of PyTorch's that fastgru uses is in this package.
+
+This module has the questions about tensors and about the modes that are active.
+"""
 
 import contextlib
 import ctypes
-import functools
 import os
 import sys
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import (
-    _functorch,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-)
-from torch._C._dynamo import eval_frame
+from torch._C import _functorch, _is_tracing, _len_torch_dispatch_stack
 from torch._C._dynamo.guards import TensorGuards
-from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling, is_exporting
 from torch.utils import _python_dispatch, _pytree
@@ -27,8 +22,6 @@ any_autocast = torch._C._is_any_autocast_enabled
 transforms_active = torch._C._are_functorch_transforms_active
 leaves = _pytree.tree_leaves
 cudnn_enabled = torch._C._get_cudnn_enabled
-retains_graph = torch._C._autograd._get_current_graph_task_keep_graph  # in this backward pass
-_saved_tensor_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 # The public names for these two each take as long as a launch.
 current_card: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 current_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
@@ -39,23 +32,8 @@ BEYOND_FIRST_ORDER = "forward mode or a function transform that no kernel serves
 EXPORTED = "the model is being exported or traced"
 INTERCEPTED = "a dispatch mode is watching PyTorch's operators"
 PLAIN = (Tensor, torch.nn.Parameter)
-Operator = torch._ops.OpOverload
-_Key = torch._C.DispatchKey
 _Result = TypeVar("_Result")
-_Held = TypeVar("_Held")
 _Function = TypeVar("_Function", bound=Callable[..., object])
-
-
-class Context(Protocol[_Held]):
-    """Autograd's `ctx`, with what a function keeps on it besides tensors."""
-
-    held: _Held
-    needs_input_grad: tuple[bool, ...]
-    next_functions: tuple[tuple[torch.autograd.graph.Node | None, int], ...]
-    saved_tensors: tuple[Tensor, ...]
-    save_for_backward: Callable[..., None]
-    set_materialize_grads: Callable[[bool], None]
-    mark_non_differentiable: Callable[..., None]
 
 
 def constant_when_compiled(function: _Function) -> _Function:
@@ -84,58 +62,6 @@ def constant_when_exported(
         with _python_dispatch._disable_current_modes(), torch._C.DisableTorchFunction():
             known[key] = function(tensor, *sizes)
     return known[key]
-
-
-def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its care for function transforms, which takes microseconds."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
-def flat_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` for flat arguments and new results, under `grad` and `vmap`.
-
-    For each call under `grad`, PyTorch makes a class and walks pytrees, which takes several times
-    as long as a small GRU.
-    """
-
-    def below(inputs: Sequence[object], recording: bool) -> Sequence[object]:
-        if not transforms_active():
-            return function.forward(*inputs)
-        grad = retrieve_current_functorch_interpreter()
-        level = grad.level()
-        unwrapped = _on_tensors(_functorch._unwrap_for_grad, inputs, level)
-        with torch.set_grad_enabled(recording), grad.lower():
-            results = apply(*unwrapped)
-        return _on_tensors(_functorch._wrap_for_grad, results, level)
-
-    class OneLevel(torch.autograd.function._SingleLevelFunction):
-        @staticmethod
-        def forward(ctx: object, *inputs: object) -> object:
-            results = below(inputs, recording=True)
-            function.setup_context(ctx, inputs, results)
-            return results
-
-        backward = function.backward
-
-    def apply(*inputs: object) -> Sequence[object]:
-        if (top := _functorch.peek_interpreter_stack()) is None:
-            inputs = _on_tensors(_functorch.unwrap_if_dead, inputs)
-        elif top.key() == _functorch.TransformType.Grad:
-            inputs = _on_tensors(_functorch.CGradInterpreterPtr(top).lift, inputs)
-        else:
-            return function.apply(*inputs)
-        if not is_grad_enabled():
-            return below(inputs, recording=False)
-        with enable_single_level_autograd_function():
-            return OneLevel.apply(*inputs)  # type: ignore[attr-defined]
-
-    return apply
-
-
-def _on_tensors(
-    function: Callable[..., Tensor], values: Iterable[object], *arguments: object
-) -> tuple[object, ...]:
-    return tuple([function(v, *arguments) if isinstance(v, Tensor) else v for v in values])
 
 
 def allocator(device: torch.device) -> Callable[..., Tensor]:
@@ -173,11 +99,6 @@ def guard(tensors: Sequence[Tensor], any_size: Collection[int] = ()) -> Callable
     )
 
 
-def alias(tensor: Tensor) -> Tensor:
-    """The same memory and gradient, in a tensor that is no view and does not hold the original."""
-    return torch.ops.aten._unsafe_view(tensor, tensor.shape)
-
-
 def modes(x: Tensor, is_cell: bool) -> Hashable | None:
     """What a plan depends on and `guard` does not see, or None where no plan may be kept."""
     if (
@@ -199,16 +120,6 @@ def thread_pool() -> int | None:
     return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value
 
 
-def hooks_saved_tensors() -> bool:
-    """Whether a checkpoint or another hook takes what autograd saves."""
-    return _saved_tensor_hooks(True) is not None
-
-
-def versions(tensors: Iterable[Tensor]) -> list[int]:
-    """Numbers that change when the tensors are edited in place."""
-    return [tensor._version for tensor in tensors]
-
-
 def takes_gradient(tensor: Tensor | None) -> bool:
     """Whether a backward pass may reach it, at any level of the active transforms."""
     if tensor is None or not is_grad_enabled():
@@ -219,11 +130,6 @@ def takes_gradient(tensor: Tensor | None) -> bool:
         while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
             tensor = _functorch.get_unwrapped(tensor)
     return tensor.requires_grad
-
-
-def saved_under_transforms(ctx: Context[_Held]) -> list[Tensor]:
-    """`ctx.saved_tensors`, without the wrappers of transforms that have ended since."""
-    return [t if t is None else _functorch.unwrap_if_dead(t) for t in ctx.saved_tensors]
 
 
 def allows_tf32(device: torch.device, dtype: torch.dtype, is_cell: bool) -> bool:
@@ -245,7 +151,7 @@ def _intercepted() -> bool:
     # The flag is quick to read but covers all threads; a pre-dispatch mode is not on the stack.
     return _len_torch_dispatch_stack() > 0 or (
         _python_dispatch._is_in_torch_dispatch_mode
-        and torch._C._dispatch_tls_is_dispatch_key_included(_Key.PreDispatch)
+        and torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
     )
 
 
@@ -253,7 +159,7 @@ def obstacle(tensors: Iterable[Tensor | None]) -> str | None:
     """Why no kernel may run on `tensors` here. `TRANSFORMED` comes last: it has a way round."""
     compiling = is_compiling()
     transformed = transforms_active()
-    if forward_ad._current_level >= 0 or (transformed and (compiling or not is_first_order())):
+    if forward_ad._current_level >= 0 or (transformed and (compiling or not _is_first_order())):
         return BEYOND_FIRST_ORDER
     if _exporting() if compiling else _is_tracing():
         return EXPORTED
@@ -300,34 +206,11 @@ def in_transform() -> bool:
     return transforms_active() or forward_ad._current_level >= 0
 
 
-def is_first_order() -> bool:
+def _is_first_order() -> bool:
     """Whether the active transforms are only `vmap`s and at most one `grad`."""
     kinds = [level.key() for level in _functorch.get_interpreter_stack() or ()]
     others = [kind for kind in kinds if kind != _functorch.TransformType.Vmap]
     return others in ([], [_functorch.TransformType.Grad])
-
-
-def is_awaited(node: torch.autograd.graph.Node | None) -> bool:
-    """Whether this backward pass has a use for a gradient that is sent to an autograd node."""
-    try:
-        return node is not None and torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # its answer for a leaf that `autograd.grad` was asked about
-        return True
-
-
-def needs_reference(grads: Iterable[Tensor | None]) -> bool:
-    """Whether this backward pass is itself differentiated, batched or otherwise beyond a kernel."""
-    if is_grad_enabled() or in_transform() or _is_tracing():
-        return True
-    for grad in grads:
-        if grad is not None and (
-            type(grad) not in PLAIN
-            or grad.is_neg()
-            or grad._is_zerotensor()
-            or not torch._C._has_storage(grad)
-        ):
-            return True
-    return False
 
 
 def readable(tensor: Tensor) -> Tensor | None:
@@ -387,55 +270,3 @@ def cell_weights(cell: Any) -> list[Any]:
         return [own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]]
     except KeyError:  # pruned or parametrized; attribute access is slow, so it comes second
         return [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
-
-
-def override(functions: Mapping[Operator, Callable[..., object]]) -> Callable[[], None]:
-    """Offer each composite operator's calls to a function first, which declines with None.
-
-    Returns the way to undo it.
-    """
-    # A compiled model leaves its graph for `nn.GRU`; Dynamo would then trace these frames instead.
-    skip = eval_frame._FrameAction.SKIP
-    for entry in (_or_decompose, _or_redispatch):
-        eval_frame.set_code_exec_strategy(entry.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    library = torch.library.Library("aten", "IMPL")
-    for operator, function in functions.items():
-        for key in ("AutogradCPU", "AutogradCUDA"):
-            library.impl(operator, functools.partial(_or_decompose, operator, function), key)
-        # Inference mode skips those keys. On CPU and CUDA, exports would stop decomposing it.
-        below = functools.partial(_or_redispatch, operator, function)
-        library.impl(operator, below, "BackendSelect", with_keyset=True)
-        operator._dispatch_cache.clear()
-
-    def undo() -> None:
-        library._destroy()
-        for operator in functions:
-            operator._dispatch_cache.clear()
-
-    return undo
-
-
-def _or_decompose(
-    operator: Operator, function: Callable[..., object], *arguments: object
-) -> object:
-    if torch._C._dispatch_tls_is_dispatch_key_included(_Key.PythonDispatcher):
-        return operator.decompose(*arguments)
-    results = function(*arguments)
-    return own_code(operator, *arguments) if results is None else results
-
-
-def own_code(operator: Operator, *arguments: object) -> tuple[Tensor, ...]:
-    """Run a composite operator as if it had no override."""
-    return operator._op_dk(_Key.CompositeImplicitAutograd, *arguments)
-
-
-def _or_redispatch(
-    operator: Operator,
-    function: Callable[..., object],
-    keys: torch._C.DispatchKeySet,
-    *arguments: object,
-) -> object:
-    if (results := function(*arguments)) is not None:
-        return results
-    below = keys & torch._C._dispatch_keyset_full_after(_Key.BackendSelect)
-    return operator.redispatch(below, *arguments)
