@@ -18,9 +18,8 @@ from threading import Thread
 
 import torch
 
-from fastgru import caches
+from fastgru import backends, caches
 from fastgru.backends import registry
-from fastgru.backends.cuda import compiler
 from fastgru.backends.gpu import card
 from fastgru.backends.gpu.stack import Stack
 from fastgru.backends.interface import Call, Needs
@@ -176,4 +175,4 @@ def _in_turn(path: Path) -> contextlib.ExitStack:
 
 def _compiled_by(kernel: str) -> object:
     by_nvrtc = kernel in registry.KERNELS and registry.KERNELS[kernel].backend == "cuda"
-    return card.code_digest(), by_nvrtc and compiler.version()
+    return card.code_digest(), by_nvrtc and backends.load("cuda.compiler").version()

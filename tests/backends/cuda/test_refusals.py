@@ -37,7 +37,6 @@ def test_a_call_out_of_range_is_refused(arch, change, reason):
 @pytest.fixture
 def hopper(monkeypatch):
     monkeypatch.setattr(driver, "card", lambda device: CARDS[90])
-    monkeypatch.setattr(driver, "architecture", lambda device: 90)
     monkeypatch.setattr(
         driver, "_kernel_or_reason", functools.cache(driver._kernel_or_reason.__wrapped__)
     )
