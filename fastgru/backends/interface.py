@@ -7,6 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
 
 class Form(NamedTuple):
     """How a step departs from stock's. The last three say which `Multipliers` are given."""
@@ -129,7 +131,6 @@ class Kind(enum.Enum):
     STOCK = enum.auto()
     ONNX = enum.auto()  # its GRU operator, in an export
     LOOP = enum.auto()  # tensor operations, for what stock's operator cannot do
-    FROZEN_LOOP = enum.auto()  # the same, on frozen weights
 
 
 class Route(NamedTuple):

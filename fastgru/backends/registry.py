@@ -8,15 +8,12 @@ import torch
 from fastgru import backends
 from fastgru.backends.gpu import cublas
 from fastgru.backends.gpu.stack import Stack
-from fastgru.backends.interface import Call
-
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+from fastgru.backends.interface import KERNEL_DTYPES, Call
 
 
 class Traits(NamedTuple):
     backend: str  # launches it, and knows which sizes and cards it fits
     blocks_wait: bool  # on each other, so that only a check on the card can vouch for it
-    reset_before: bool = False  # it serves every `Form`, not only those with `reset_after`
     proven: bool = True  # a card has passed the GPU report with it; else it is off by default
 
 
@@ -25,18 +22,16 @@ KERNELS = {
     "rowwise": Traits("cuda", blocks_wait=False),
     "cluster": Traits("cuda", blocks_wait=True),
     "persistent": Traits("cuda", blocks_wait=True, proven=False),
-    "grid": Traits("triton", blocks_wait=True, reset_before=True),
-    "stepped": Traits("triton", blocks_wait=False, reset_before=True),
+    "grid": Traits("triton", blocks_wait=True),
+    "stepped": Traits("triton", blocks_wait=False),
 }
 
 
 def problem(call: Call, name: str) -> str | None:
     """Why that kernel cannot serve the call, or None if it can. This may compile it."""
     kernel = KERNELS[name]
-    if call.dtype not in DTYPES:
+    if call.dtype not in KERNEL_DTYPES:
         return f"no GPU kernel computes in {call.dtype}"
-    if not (call.form.reset_after or kernel.reset_before):
-        return f"the {name} kernel does not serve reset_after=False"
     if (why := triton_problem(call.device)) is None:  # then the products are Triton's
         why = backends.load("triton").problem(call, "stepped")
     elif kernel.backend != "triton":

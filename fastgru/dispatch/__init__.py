@@ -14,12 +14,11 @@ from fastgru import _torch
 from fastgru.backends import cpu, registry
 from fastgru.backends.cpu.stack import BFLOAT16_DOTS
 from fastgru.backends.gpu import stack
-from fastgru.backends.interface import Call, Choice, Kind, Route
+from fastgru.backends.interface import KERNEL_DTYPES, Call, Choice, Kind, Route
 from fastgru.dispatch import bfloat16, cache, gpu
 from fastgru.dispatch.rules import ROWWISE_HIDDEN
 
 BACKENDS = ("auto", "torch", "cpu", "triton", "cuda")
-_KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ON_CPU = ("auto", "cpu")  # the requests that the C++ kernel answers
 _FEW_LOGITS = 1 << 26
 _CPU = Route("cpu", "the C++ kernel serves CPU tensors")
@@ -69,7 +68,7 @@ def _problem(device: torch.device, dtype: torch.dtype, requested: str) -> str | 
     """Why no kernel of the requested backend takes such tensors."""
     if requested == "torch":
         return "the torch backend was requested"
-    if dtype not in _KERNEL_DTYPES:
+    if dtype not in KERNEL_DTYPES:
         return f"no kernel computes in {dtype}"
     if device.type == "cpu":
         if requested in _ON_CPU:
@@ -131,42 +130,35 @@ def choose_kernel(call: Call, requested: str) -> Choice:
 
 
 def choose(call: Call, tensors: Sequence[Tensor], fits_onnx: bool) -> Choice:
-    """The route of a GRU call on these tensors. `fits_onnx`: it has no masks and no resets."""
+    """The route of a GRU call on these tensors. `fits_onnx`: ONNX's operator could serve it."""
     requested = request.name
     if call.frozen and requested != "torch" and requested not in _ON_CPU:
         _refuse_if_named("the weights are frozen for the CPU", requested)
-    if (
-        fits_onnx
-        and not call.frozen
-        and _torch.exports_to_onnx()
-        and (call.ragged or call.needs_kernel)
-    ):
-        route: Route | None = _fall_back(_torch.EXPORTED, requested, Kind.ONNX)
-    else:
-        route = _without_a_kernel_now(call, tensors, requested)
-    if route is not None:
+    if fits_onnx and (call.ragged or call.needs_kernel) and _torch.exports_to_onnx():
+        choice = Choice(_fall_back(_torch.EXPORTED, requested, Kind.ONNX))
+    elif (route := _without_a_kernel_now(call, tensors, requested)) is not None:
         choice = Choice(route)
     else:
         # With cuDNN switched off, `nn.GRU` is a loop of launches that any kernel beats.
         is_loop = call.device.type == "cuda" and not _torch.cudnn_enabled()
         choice = choose_kernel(call._replace(needs_kernel=True) if is_loop else call, requested)
         if choice.stack is None:
-            kind = Kind.LOOP if call.needs_kernel else Kind.STOCK
-            choice = Choice(choice.route._replace(kind=kind))
-    if call.frozen and choice.route.backend == "torch":
-        choice = Choice(choice.route._replace(kind=Kind.FROZEN_LOOP))
+            choice = Choice(choice.route._replace(kind=_fallback_kind(call)))
     if request.routes is not None:
         request.routes.append(choice.route)
     return choice
+
+
+def _fallback_kind(call: Call) -> Kind:
+    return Kind.LOOP if call.needs_kernel or _torch.in_transform() else Kind.STOCK
 
 
 def _without_a_kernel_now(call: Call, tensors: Sequence[Tensor], requested: str) -> Route | None:
     """The route of a call that falls back, or whose kernel is chosen later."""
     obstacle = _torch.obstacle(tensors)
     transformed = obstacle == _torch.TRANSFORMED
-    fallback = Kind.LOOP if call.needs_kernel or _torch.in_transform() else Kind.STOCK
     if reason := _problem(call.device, call.dtype, requested) or (not transformed and obstacle):
-        return _fall_back(reason, requested, fallback)
+        return _fall_back(reason, requested, _fallback_kind(call))
     if not (call.batch and call.input_size and call.hidden):
         # Nothing to compute, so no kernel is bypassed, whichever was requested.
         return Route("torch", "the batch or a size is zero", kind=Kind.LOOP)
@@ -180,7 +172,7 @@ def _without_a_kernel_now(call: Call, tensors: Sequence[Tensor], requested: str)
         if small and requested != "triton":
             name, reason = "cuda", _gpu_problem(call.device, call.dtype, "rowwise")
         if reason:
-            return _fall_back(reason, requested, fallback)
+            return _fall_back(reason, requested, _fallback_kind(call))
         kind = Kind.TRANSFORMED if transformed else Kind.COMPILED
         return Route(name, "a kernel is chosen once the sizes are final", kind=kind)
     if requested == "auto" and not call.needs_kernel:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fastgru import _torch
-from fastgru.backends.interface import Call
+from fastgru.backends.interface import KERNEL_DTYPES, Call
 
 Input = Tensor | PackedSequence
 ACTIVATIONS = ("tanh", "relu")
@@ -225,7 +225,7 @@ def autocast_dtypes(x: Tensor, state: Tensor | None, weights: Sequence[Tensor]) 
     if not (torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)):
         return None
     dtypes = {tensor.dtype for tensor in (x, state, *weights) if tensor is not None}
-    if not dtypes <= {torch.float32, torch.bfloat16, torch.float16}:
+    if not dtypes.issubset(KERNEL_DTYPES):
         return None
     low = torch.get_autocast_dtype(kind)
     if kind != "cpu":

@@ -102,7 +102,7 @@ def _new_plan(
 ) -> Plan:
     spec = describe(x, hx, weights, options, ragged, per_step or PerStep())
     call, has_factors = spec.call, spec.needs_random_masks or per_step is not None
-    fits_onnx = not (has_factors or call.cell or call.packed_positions is not None)
+    fits_onnx = not (has_factors or call.cell or call.frozen or call.packed_positions is not None)
     route, stack = dispatch.choose(call, tensors, fits_onnx)
     node = node_for(call, stack, x, hx, weights) if stack and call.needs else None
     on_cudnn = route.kind is Kind.STOCK and dispatch.is_cudnn(call, tensors)

@@ -7,23 +7,28 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fastgru.backends.interface import DENSE, NO_MULTIPLIERS, Kind, Layout, Results
+from fastgru.backends.interface import DENSE, NO_MULTIPLIERS, Call, Kind, Layout, Results
 from fastgru.backends.torch import frozen, onnx, reference, stock
 from fastgru.gru import compiled, eager, transforms
 from fastgru.gru.arguments import OptionValues, PerStep
 from fastgru.gru.layout import Lengths, packed_layout, refuse_if_captured, send
 from fastgru.gru.multipliers import multipliers_of
+from fastgru.gru.op import Operands
 from fastgru.gru.plan import Plan, plan_of
 from fastgru.gru.spec import Spec
 
-_STOCK = Kind.STOCK
+
+def _loop(call: Call, *operands: *Operands) -> Results:
+    return (frozen.stack if call.frozen else reference.stack)(call, *operands)
+
+
+_STOCK = Kind.STOCK  # looking up a member is slow in Python 3.11
 _WITHOUT_STACK: dict[Kind, Callable[..., Results]] = {
     Kind.COMPILED: compiled.stack,
     Kind.TRANSFORMED: transforms.stack,
     Kind.ONNX: onnx.stack,
-    Kind.LOOP: reference.stack,
-    Kind.FROZEN_LOOP: frozen.stack,
-    Kind.STOCK: reference.stack,  # to differentiate cuDNN twice
+    Kind.LOOP: _loop,
+    Kind.STOCK: _loop,  # to differentiate cuDNN twice
 }
 
 
@@ -120,23 +125,18 @@ def _on_stock(
     sizes: Tensor | None,
     lengths: Tensor | None,
 ) -> Results:
-    spec, call, options = plan.spec, plan.spec.call, plan.spec.options
-    if h0 is None:
-        batch: Any = call.batch if sizes is None else sizes[0]  # it stays variable in a trace
-        h0 = torch.zeros(*call.state_shape[:-2], batch, call.hidden, dtype=x.dtype, device=x.device)
-    if call.cell:
-        return torch.gru_cell(x, h0, *weights), None
+    spec, call = plan.spec, plan.spec.call
+    dropout = float(spec.options.dropout) if spec.needs_random_masks else 0.0
     # cuDNN has a backward pass only if it is told that it trains, and no double backward.
-    guarded = plan.on_cudnn and call.needs is not None
-    dropout = float(options.dropout) if spec.needs_random_masks else 0.0
-    settings = stock.OperatorOptions(
-        call.bias, call.layers, dropout, options.training or guarded, call.directions == 2
+    cudnn_backward = plan.on_cudnn and call.needs is not None
+    training = spec.options.training or cudnn_backward
+    output, h_n = stock.stack(
+        call, x, h0, weights, sizes, lengths, spec.batch_first, dropout, training
     )
-    output, h_n = stock.gru(x, h0, weights, settings, spec.batch_first, sizes, lengths)
-    if not guarded or dropout:
+    if not cudnn_backward or dropout:  # cuDNN's masks cannot be drawn again
         return output, h_n
 
-    def recompute(x: Tensor, h0: Tensor, *weights: Tensor) -> Results:
+    def recompute(x: Tensor, h0: Tensor | None, *weights: Tensor) -> Results:
         return _on_stack(plan, x, h0, weights, sizes, lengths, None)
 
     return stock.SecondOrder.apply(recompute, output, h_n, x, h0, *weights)

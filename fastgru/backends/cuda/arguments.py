@@ -2,8 +2,6 @@
 
 from collections.abc import Mapping
 
-from torch import Tensor
-
 from fastgru.backends.gpu.layer import Gradient, Saved
 
 _NUMBER, _GIVEN, _FILLED = "long long", "const Element*", "Element*"
@@ -18,14 +16,6 @@ class Struct:
         members = "".join(f"  {kind} {field};\n" for field, kind in own.items())
         self.name = name
         self.declaration = f"struct {name}{f' : {base.name}' if base else ''} {{\n{members}}};\n"
-
-    def pack(self, **given: Tensor | int | None) -> list[int]:
-        values = [0] * len(self.fields)
-        for field, value in given.items():
-            values[self.index[field]] = (
-                value.data_ptr() if isinstance(value, Tensor) else value or 0
-            )
-        return values
 
 
 def _both_directions(name: str) -> dict[str, str]:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 from collections.abc import Mapping
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -33,9 +32,8 @@ def sources() -> Mapping[str, str]:
 def cubin(variant: Variant, arch: int) -> bytes:
     """The variant's machine code for `sm_{arch}`, compiled only if the cache lacks it."""
     recipe = (version(), variant.source, _options(variant, arch), sources())
-    path = (
-        cache_directory() / f"{variant.source}-{hashlib.sha256(repr(recipe).encode()).hexdigest()}"
-    )
+    name = f"{variant.source}-{hashlib.sha256(repr(recipe).encode()).hexdigest()}"
+    path = caches.directory("kernels", "FASTGRU_KERNEL_CACHE") / name
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if stored[:_DIGEST_BYTES] == hashlib.sha256(stored[_DIGEST_BYTES:]).digest():
@@ -48,10 +46,6 @@ def cubin(variant: Variant, arch: int) -> bytes:
 
 def version() -> tuple[int, ...]:
     return _checked(_nvrtc().nvrtcVersion())
-
-
-def cache_directory() -> Path:
-    return caches.directory("kernels", "FASTGRU_KERNEL_CACHE")
 
 
 def compile_variant(variant: Variant, arch: int) -> Compiled:

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fastgru.backends.cuda import arguments, driver, variants
+from fastgru.backends.cuda import driver, variants
 from fastgru.backends.cuda.variants import Variant
 
 _THREADS = 128
@@ -63,7 +63,7 @@ def _run(variant: Variant, device: torch.device, *given: Tensor) -> Tensor:
     found = torch.zeros(threads, 4, dtype=torch.int32, device=device)
     words = words.to(device)
     exchange = found.new_full((variants.RING_SLOTS, threads, 4), -1)
-    values = arguments.PROBE.pack(given=words, found=found, exchange=exchange)
+    values = [tensor.data_ptr() for tensor in (words, found, exchange)]  # as in `arguments.PROBE`
     driver.load(variant, device).launch((threads // variant.threads, 1), values)
     return found.cpu()
 

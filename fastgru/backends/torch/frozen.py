@@ -56,8 +56,4 @@ def stack(
         if not fits_stock or _torch.in_transform():
             call = call._replace(bias=True)
             return reference.stack(call, x, h0, plain, layout, multipliers, roundings)
-        h0 = x.new_zeros(call.state_shape) if h0 is None else h0
-        if call.cell:
-            return torch.gru_cell(x, h0, *plain), None
-        settings = stock.OperatorOptions(True, call.layers, 0.0, False, call.directions == 2)
-        return stock.gru(x, h0, plain, settings, False, None, None)
+        return stock.stack(call._replace(bias=True), x, h0, plain)

@@ -1,7 +1,7 @@
 """The `torch` backend: `nn.GRU`'s own operator over all layers at once."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,31 +9,30 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 
 from fastgru import _snapshots
 from fastgru._torch.autograd import Context
+from fastgru.backends.interface import Call, Results
 from fastgru.backends.torch import reference
 
 Recompute = Callable[..., Sequence[Tensor | None]]
 
 
-class OperatorOptions(NamedTuple):
-    """In the order of the operator's arguments."""
-
-    bias: bool
-    layers: int
-    dropout: float
-    training: bool
-    bidirectional: bool
-
-
-def gru(
+def stack(
+    call: Call,
     x: Tensor,
-    h0: Tensor,
+    h0: Tensor | None,
     weights: Sequence[Tensor],
-    settings: OperatorOptions,
-    batch_first: bool,
-    batch_sizes: Tensor | None,
-    lengths: Tensor | None,
-) -> tuple[Tensor, Tensor]:
+    batch_sizes: Tensor | None = None,
+    lengths: Tensor | None = None,
+    batch_first: bool = False,
+    dropout: float = 0.0,
+    training: bool = False,
+) -> Results:
     """Dense input, packed input with its `batch_sizes`, or padded input with host `lengths`."""
+    if h0 is None:
+        batch: Any = call.batch if batch_sizes is None else batch_sizes[0]  # dynamic in a trace
+        h0 = torch.zeros(*call.state_shape[:-2], batch, call.hidden, dtype=x.dtype, device=x.device)
+    if call.cell:
+        return torch.gru_cell(x, h0, *weights), None
+    settings = call.bias, call.layers, dropout, training, call.directions == 2
     h0, weights = h0.contiguous(), list(weights)  # cuDNN refuses a sliced state
     if batch_sizes is not None:
         return torch.gru(x, batch_sizes, h0, weights, *settings)
