@@ -16,8 +16,8 @@ Model = TypeVar("Model", bound=nn.Module)
 
 _OURS: dict[type, type] = {rnn.GRU: GRU, rnn.GRUCell: GRUCell}
 _STOCK = {ours: stock for stock, ours in _OURS.items()}
-# Stock's forward calls these and ours does not.
-_STOCK_STEPS = (
+# PyTorch's forward calls these and ours does not, so a class that overrides one is left alone.
+_SKIPPED_METHODS = (
     "check_forward_args",
     "check_hidden_size",
     "check_input",
@@ -55,7 +55,7 @@ def _new_converted(cls: type) -> object:
 def _converted(cls: type) -> type:
     stock = next(stock for stock in _OURS if issubclass(cls, stock))
     overrides = any(
-        getattr(cls, step, None) is not getattr(stock, step, None) for step in _STOCK_STEPS
+        getattr(cls, name, None) is not getattr(stock, name, None) for name in _SKIPPED_METHODS
     )
     return cls if overrides or issubclass(cls, _OURS[stock]) else with_base(cls, _OURS[stock])
 
@@ -109,7 +109,7 @@ def convert(model: Model) -> Model:
 
 
 def revert(model: Model) -> Model:
-    """Make every GRU and cell in `model` stock, in place, unless stock lacks its options."""
+    """Make every GRU and cell in `model` PyTorch's, in place, unless that lacks its options."""
     for module in _grus_of(model, "revert"):
         if not options_beyond_stock(module):
             swap_class(module, _reverted)

@@ -36,9 +36,9 @@ def explain(
         cards = {weight.device for weight in module.parameters() if weight.is_cuda}
         with torch.random.fork_rng(cards), dispatch.recording() as routes:
             wrapper(input, **{k: v for k, v in keywords.items() if v is not None})
-        return routes[0] if routes else _on_stock("the forward on this instance calls stock's")
+        return routes[0] if routes else _on_stock("the forward on this instance calls PyTorch's")
     if not (isinstance(module, GRU | GRUCell) or patching.is_patched()):
-        return _on_stock("this is a stock module; fastgru.convert or fastgru.patch speeds it up")
+        return _on_stock("this is PyTorch's module; fastgru.convert or fastgru.patch speeds it up")
     options: OptionValues
     if isinstance(module, Frozen):
         weights, options = describe_frozen(cast(Frozen, module))

@@ -1,4 +1,4 @@
-"""`GRU` and `GRUCell`: stock's modules with another forward."""
+"""`GRU` and `GRUCell`: PyTorch's modules with another forward."""
 
 import warnings
 from typing import Any, NamedTuple, NoReturn
@@ -22,7 +22,7 @@ from fastgru.gru.run import run
 
 
 class _Step(NamedTuple):
-    """The options that stock's modules lack, as the last fields of `Options` have them."""
+    """The options that PyTorch's modules lack, as the last fields of `Options` have them."""
 
     recurrent_dropout: float = 0.0
     zoneout: float = 0.0
@@ -69,7 +69,7 @@ class _BeyondStock:
                 raise AttributeError(f"a GRUCell has no {name}; a GRU has")
             self._fastgru_step = tuple(step)
         elif name == "qconfig" and value is None and not hasattr(self, "frozen_options"):
-            # So PyTorch marks a module whose exact class is not among those to quantize.
+            # This is how PyTorch marks a module whose exact class is not among those to quantize.
             warnings.warn(
                 "quantization leaves this GRU as it is, since fastgru's classes do not count as "
                 "nn.GRU or nn.GRUCell. To quantize it, call fastgru.revert(model) first, or use "
@@ -145,7 +145,7 @@ class GRUCell(_BeyondStock, rnn.GRUCell):
         return run(input, hx, weights, options, None, None)[0]
 
 
-# These two serve stock's modules too: a wrapper may hold our forward after `revert`.
+# These two serve PyTorch's modules too: a wrapper may hold our forward after `revert`.
 
 
 def describe_gru(module: rnn.GRU) -> tuple[list[Tensor], OptionValues]:

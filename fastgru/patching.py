@@ -1,4 +1,4 @@
-"""`patch`: stock's GRU operators take our dispatch, so that no class and no code has to change."""
+"""`patch`: PyTorch's GRU operators call our kernels, so no class and no code has to change."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -44,7 +44,7 @@ def is_patched() -> bool:
 
 
 def as_served(route: Route) -> Route:
-    """Inside stock's operator only a kernel may take over."""
+    """Inside PyTorch's operator, a call that no kernel serves directly is left to PyTorch."""
     if route.kind is Kind.KERNEL or route.kind is Kind.STOCK:
         return route
     reason = route.reason if route.backend == "torch" else "the call is compiled or transformed"

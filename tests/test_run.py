@@ -13,7 +13,7 @@ import pytest
 import fastgru
 
 ROOT = Path(fastgru.__file__).parents[1]
-NO_CALLS = "fastgru: the program called no stock nn.GRU or nn.GRUCell\n"
+NO_CALLS = "fastgru: the program called no nn.GRU or nn.GRUCell\n"
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 PROGRAM = """
 import os, sys
@@ -60,7 +60,7 @@ def test_run_gives_a_program_what_it_would_have_had(tmp_path, start, first, meth
     assert result.returncode == 3
     assert set(result.stderr.splitlines()) == {
         "fastgru: 3 GRU calls on cpu" if methods else "fastgru: 1 GRU call on cpu",
-        "fastgru: 1 GRU call on stock, since no kernel computes in torch.float64",
+        "fastgru: 1 GRU call on PyTorch, since no kernel computes in torch.float64",
     }
 
 

@@ -124,7 +124,7 @@ def takes_gradient(tensor: Tensor | None) -> bool:
     """Whether a backward pass may reach it, at any level of the active transforms."""
     if tensor is None or not is_grad_enabled():
         return False
-    if type(tensor) not in PLAIN:  # it may answer no question
+    if type(tensor) not in PLAIN:  # a subclass may refuse to tell
         return True
     if not is_compiling():
         while not tensor.requires_grad and _functorch.is_functorch_wrapped_tensor(tensor):
@@ -139,7 +139,7 @@ def allows_tf32(device: torch.device, dtype: torch.dtype, is_cell: bool) -> bool
 
 
 def _tf32_flag(is_cell: bool) -> bool:
-    """Stock's cell follows the matmul flag, and its GRU follows cuDNN's.
+    """`nn.GRUCell` follows the matmul flag, and `nn.GRU` follows cuDNN's.
 
     Reading them through `torch.backends` takes as long as a launch.
     """
@@ -156,7 +156,10 @@ def _intercepted() -> bool:
 
 
 def obstacle(tensors: Iterable[Tensor | None]) -> str | None:
-    """Why no kernel may run on `tensors` here. `TRANSFORMED` comes last: it has a way round."""
+    """Why no kernel may run on `tensors` here, or None if one may.
+
+    `TRANSFORMED` is given only if there is no other reason, since a kernel can run below it.
+    """
     compiling = is_compiling()
     transformed = transforms_active()
     if forward_ad._current_level >= 0 or (transformed and (compiling or not _is_first_order())):
@@ -214,7 +217,7 @@ def _is_first_order() -> bool:
 
 
 def readable(tensor: Tensor) -> Tensor | None:
-    """The values of `tensor`, if Python can look at them without waiting or fixing a graph."""
+    """The values of `tensor`, if Python can look at them without waiting or tracing constants."""
     if not tensor.is_cpu or is_compiling() or _is_tracing() or _intercepted():
         return None
     plain = torch.func.debug_unwrap(tensor) if transforms_active() else tensor
@@ -228,12 +231,12 @@ def assert_later(holds: Tensor, message: str) -> None:
 
 
 def flat_weights(gru: Any) -> list[Tensor]:
-    """Stock's own check for replaced weights takes longer than a small step."""
+    """`nn.GRU`'s own check for replaced weights takes longer than a small step."""
     parameters, known = gru._parameters, gru._flat_weight_refs
     for index, name in enumerate(gru._flat_weights_names):
         last = known[index]
         if last is None or parameters.get(name, False) is not last():
-            if in_transform():  # stock's update would ask cuDNN for the wrappers' addresses
+            if in_transform():  # its update would ask cuDNN for the wrappers' addresses
                 return [getattr(gru, name) for name in gru._flat_weights_names]
             gru._update_flat_weights()
             break
@@ -243,7 +246,7 @@ def flat_weights(gru: Any) -> list[Tensor]:
 def take_weights(
     module: Any, describe: Callable[[Any], Any], hook_types: Any, prefixes: tuple[str, ...]
 ) -> list[Tensor]:
-    """Its weights as a call would see them. All that it had to compute them is removed."""
+    """Remove the module's weights and what computes them. Return them as a call would see them."""
     hooks = module._forward_pre_hooks
     computing = [key for key, hook in hooks.items() if isinstance(hook, hook_types)]
     for key in computing:

@@ -11,7 +11,7 @@ KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 class Form(NamedTuple):
-    """How a step departs from stock's. The last three say which `Multipliers` are given."""
+    """How a step departs from `nn.GRU`'s. The last three say which `Multipliers` are given."""
 
     reset_after: bool = True
     relu: bool = False
@@ -57,7 +57,7 @@ class Call(NamedTuple):
     ragged: bool = False  # packed input or lengths
     training: bool = False  # a backward pass may follow
     tf32: bool = False  # float32 products may round their operands to TF32
-    needs_kernel: bool = False  # stock's operator is no option
+    needs_kernel: bool = False  # PyTorch's operator cannot serve it, or should not
     layers: int = 1
     bias: bool = True
     packed_positions: int | None = None
@@ -90,13 +90,13 @@ class Call(NamedTuple):
         return [size for size in (self.input_size, *above) for _ in range(self.directions)]
 
     @property
-    def weights_a_direction(self) -> int:
+    def weights_per_direction(self) -> int:
         """`weight_ih` and `weight_hh`, then their biases if there are any."""
         return 4 if self.bias else 2
 
     @property
     def weight_count(self) -> int:
-        return self.layers * self.directions * self.weights_a_direction
+        return self.layers * self.directions * self.weights_per_direction
 
     @property
     def weight_shapes(self) -> list[tuple[int, ...]]:
@@ -105,7 +105,7 @@ class Call(NamedTuple):
         of_direction = [
             [(gates, n), (gates, self.hidden), (gates,), (gates,)] for n in self.input_sizes
         ]
-        return [shape for shapes in of_direction for shape in shapes[: self.weights_a_direction]]
+        return [shape for shapes in of_direction for shape in shapes[: self.weights_per_direction]]
 
     @property
     def output_shape(self) -> tuple[int, ...]:
@@ -128,9 +128,9 @@ class Kind(enum.Enum):
     KERNEL = enum.auto()
     COMPILED = enum.auto()  # a registered operator, which chooses its kernel when it runs
     TRANSFORMED = enum.auto()  # likewise, below the transforms of `torch.func`
-    STOCK = enum.auto()
-    ONNX = enum.auto()  # its GRU operator, in an export
-    LOOP = enum.auto()  # tensor operations, for what stock's operator cannot do
+    STOCK = enum.auto()  # PyTorch's own GRU operator, which on a GPU is cuDNN
+    ONNX = enum.auto()  # ONNX's GRU operator, in an export
+    LOOP = enum.auto()  # tensor operations, for what PyTorch's operator cannot do
 
 
 class Route(NamedTuple):

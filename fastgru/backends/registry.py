@@ -13,7 +13,7 @@ from fastgru.backends.interface import KERNEL_DTYPES, Call
 
 class Traits(NamedTuple):
     backend: str  # launches it, and knows which sizes and cards it fits
-    blocks_wait: bool  # on each other, so that only a check on the card can vouch for it
+    blocks_wait: bool  # its blocks wait on each other, so it could hang and is always checked
     proven: bool = True  # a card has passed the GPU report with it; else it is off by default
 
 

@@ -194,7 +194,7 @@ class Trial:
 
 
 def _layout(call: Call, all_operands: bool) -> tuple[Layout, tuple[int, ...]]:
-    """Also the axes of the input before its last. It is worked out on the host."""
+    """A trial's layout, worked out on the host, and the input's axes before its last."""
     batch, width = call.batch, call.directions * call.hidden + call.input_size
     most = _MOST_STEPS if call.device.type == "cuda" else _FEWEST_STEPS  # the interpreter is slow
     steps = max(_FEWEST_STEPS, min(most, _MOST_ELEMENTS // (batch * width)))

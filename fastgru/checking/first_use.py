@@ -72,7 +72,7 @@ def verdict(
                 # A fault of earlier work is the caller's, and is raised to them. That work may wait
                 # for another rank that needs this verdict too, so the lock is taken only after it.
                 torch.cuda.current_stream(device).synchronize()
-            with _in_turn(path):
+            with _locked(path):
                 record = _stored(path) or _keep(check(), path)
         again = f"; delete {path} to check again" if _stored(path) else ""
         verdicts[key] = None if record.get("passed") else _failure(kernel, record) + again
@@ -162,7 +162,7 @@ def _stored(path: Path) -> Record | None:
     return None
 
 
-def _in_turn(path: Path) -> contextlib.ExitStack:
+def _locked(path: Path) -> contextlib.ExitStack:
     """Processes that start at once share one check, or their children could fill the card."""
     from filelock import FileLock
 

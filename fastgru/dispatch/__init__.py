@@ -25,7 +25,7 @@ _CPU = Route("cpu", "the C++ kernel serves CPU tensors")
 _CPU_IN_BFLOAT16 = _CPU._replace(kernel=BFLOAT16_DOTS)
 
 
-def _known(name: str, source: str) -> str:
+def _checked_name(name: str, source: str) -> str:
     if name not in BACKENDS:
         raise ValueError(f"{source} must be one of {', '.join(BACKENDS)}; got {name!r}")
     return name
@@ -37,13 +37,13 @@ class _Request(threading.local):
         self.routes: list[Route] | None = None
 
 
-request = _Request(_known(os.environ.get("FASTGRU_BACKEND") or "auto", "FASTGRU_BACKEND"))
+request = _Request(_checked_name(os.environ.get("FASTGRU_BACKEND") or "auto", "FASTGRU_BACKEND"))
 
 
 @contextlib.contextmanager
 def backend(name: str) -> Iterator[None]:
     """Use one backend for this thread's calls. A call that it cannot serve raises."""
-    previous, request.name = request.name, _known(name, "backend")
+    previous, request.name = request.name, _checked_name(name, "backend")
     # Autograd's own threads would recompute a checkpoint without seeing the request.
     threaded = name == "auto" and torch.autograd.is_multithreading_enabled()
     try:
@@ -91,7 +91,7 @@ def _fall_back(reason: str, requested: str, kind: Kind = Kind.STOCK) -> Route:
 
 @_torch.constant_when_compiled
 def _gpu_problem(device: torch.device, dtype: torch.dtype, kernel: str) -> str | None:
-    """Why a kernel that takes every batch cannot be counted on here, going by one size."""
+    """Why that kernel cannot run here. The true sizes are not known yet, so one size is tried."""
     call = Call(device, dtype, 1, 1, ROWWISE_HIDDEN, ROWWISE_HIDDEN, training=True)
     return registry.problem(call, kernel)
 
@@ -167,7 +167,7 @@ def _without_a_kernel_now(call: Call, tensors: Sequence[Tensor], requested: str)
     if transformed or is_compiling():
         name = "cpu" if on_cpu else "triton" if requested == "auto" else requested
         reason = None if on_cpu else _gpu_problem(call.device, call.dtype, "stepped")
-        # Without Triton, small layers are left.
+        # Without Triton, the rowwise CUDA kernel still serves small layers.
         small = reason and call.form.reset_after and call.hidden <= ROWWISE_HIDDEN
         if small and requested != "triton":
             name, reason = "cuda", _gpu_problem(call.device, call.dtype, "rowwise")
@@ -184,7 +184,7 @@ def _without_a_kernel_now(call: Call, tensors: Sequence[Tensor], requested: str)
 
 
 def choose_loss(x: Tensor, *others: Tensor | None) -> str:
-    """The backend of a loss on `x`. The cuda backend has none: it uses Triton's, else stock's."""
+    """The backend of a loss on `x`. `cuda` has no loss: it uses Triton's, else PyTorch's."""
     requested = request.name
     reason = _problem(x.device, x.dtype, requested) or _torch.obstacle((x, *others))
     if reason is None:
@@ -203,6 +203,6 @@ def keeps_logits(hidden: Tensor, weight: Tensor) -> bool:
 
 
 def is_cudnn(call: Call, tensors: Sequence[Tensor]) -> bool:
-    """Whether stock's operator is an eager call of cuDNN here, which has no double backward."""
+    """Whether PyTorch's operator is an eager call of cuDNN here, which has no double backward."""
     on_cudnn = call.device.type == "cuda" and not call.cell
     return on_cudnn and not (is_compiling() or _torch.obstacle(tensors)) and _torch.cudnn_enabled()

@@ -1,4 +1,4 @@
-"""When a CPU multiplies in bfloat16: in our kernel, or in stock's, which alone can use AMX."""
+"""When a CPU multiplies in bfloat16: in our kernel, or in PyTorch's, which alone can use AMX."""
 
 import torch
 

@@ -10,7 +10,7 @@ from fastgru import _torch
 from fastgru.backends.interface import Choice
 
 MOST_KEYS = 4096
-MOST_PLANS_A_KEY = 16  # modules of several sizes may take the same input
+MOST_PLANS_PER_KEY = 16  # modules of several sizes may take the same input
 
 forced_kernel: ContextVar[str | None] = ContextVar("fastgru_kernel", default=None)
 _plans: dict[Hashable, tuple[tuple[Callable[..., bool], object], ...]] = {}
@@ -38,4 +38,6 @@ def keep(
         return
     if len(_plans) >= MOST_KEYS:
         forget()
-    _plans[key] = ((_torch.guard(tensors, any_size), plan), *_plans.get(key, ()))[:MOST_PLANS_A_KEY]
+    _plans[key] = ((_torch.guard(tensors, any_size), plan), *_plans.get(key, ()))[
+        :MOST_PLANS_PER_KEY
+    ]

@@ -13,7 +13,7 @@ from fastgru.dispatch import cache, rules, table
 from fastgru.dispatch.table import CUDNN
 
 _MARGIN = 1.05  # a kernel must beat cuDNN by this much, as the call is not the shape measured
-_WAY_TO_CUDNN = 1e-5  # seconds that our checks add to `nn.GRU`, which the table timed alone
+_OVERHEAD = 1e-5  # seconds that our checks add to `nn.GRU`, which the table timed alone
 
 
 def choose(call: Call, requested: str) -> Choice:
@@ -23,8 +23,8 @@ def choose(call: Call, requested: str) -> Choice:
             return Choice(Route("torch", why))
         return Choice(_route(forced, "it was asked for by name"), registry.prepare(call, forced))
 
-    # Batching by tokens brings many batch sizes, so those of about one size share a rank.
-    alike = call._replace(batch=_about(call.batch), packed_positions=None, needs=None)
+    # Batching by tokens brings many batch sizes, so similar ones share a ranking.
+    alike = call._replace(batch=_rounded_down(call.batch), packed_positions=None, needs=None)
     problems: list[str] = []
     failures: dict[str, str] = {}
     choice = None
@@ -77,7 +77,7 @@ def reload_tables() -> None:
 
 @functools.lru_cache(maxsize=4096)
 def _ranked(call: Call, requested: str) -> list[tuple[str, str, bool | None]]:
-    """The kernels, and cuDNN if it may serve, from the best on: why, and what `tune` found."""
+    """The kernels, and cuDNN if it may serve, best first: why, and whether `tune` passed it."""
     reasons, tuned = rules.ranked(call, card.identify(call.device)), table.find(call.device)
     passed = tuned.passed.get(table.precision_of(call), {})
     if requested == "auto":
@@ -89,7 +89,7 @@ def _ranked(call: Call, requested: str) -> list[tuple[str, str, bool | None]]:
     if at := tuned.nearest(call):
         seconds = {name: time for name, time in tuned.entries[at].items() if name in order}
         if CUDNN in seconds:
-            seconds[CUDNN] = seconds[CUDNN] / _MARGIN + _WAY_TO_CUDNN
+            seconds[CUDNN] = seconds[CUDNN] / _MARGIN + _OVERHEAD
         shape = f"{at.steps} steps, batch {at.batch}, hidden {at.hidden}"
         reasons |= dict.fromkeys(seconds, f"the table {tuned.path} prefers it at {shape}")
         # A table reorders what it measured. A kernel that it does not know keeps its place.
@@ -98,8 +98,8 @@ def _ranked(call: Call, requested: str) -> list[tuple[str, str, bool | None]]:
     return [(name, reasons[name], passed.get(name)) for name in order]
 
 
-def _about(size: int) -> int:
-    """Rounded down to three binary digits."""
+def _rounded_down(size: int) -> int:
+    """Keep only its three highest bits."""
     dropped = max(0, size.bit_length() - 3)
     return size >> dropped << dropped
 

@@ -9,7 +9,7 @@ ROWWISE_HIDDEN = 128  # one row of this size fills a multiprocessor
 
 
 def ranked(call: Call, card: Card) -> dict[str, str]:
-    """From the best on, each with its reason. Those after cuDNN serve where it cannot."""
+    """Best first, each with its reason. Those after cuDNN serve where it cannot."""
     tensor_cores = card.arch >= 80 and on_tensor_cores(call.dtype, call.tf32)
     rows, hidden, size = call.batch * call.directions, call.hidden, call.dtype.itemsize
     # `rowwise` holds all weights for each row, so many rows take turns on the card.

@@ -23,13 +23,13 @@ DTYPES = {
 }
 _SIZES = ("steps", "batch", "input_size", "hidden", "directions", "layers")
 _FIELDS = ("training", "ragged", *_SIZES)  # of `Call`, as a file has them
-_NEAR = 3.0  # doublings; a measurement further away says little about a call
+_NEAR = 3.0  # in units of `_distance`; a measurement further away says little about a call
 
 
 class Table(NamedTuple):
     path: Path
     passed: dict[str, dict[str, bool]]  # by precision, whether each checked kernel passed
-    entries: dict[Call, dict[str, float]]  # seconds a call, for cuDNN and each kernel
+    entries: dict[Call, dict[str, float]]  # seconds per call, for cuDNN and each kernel
 
     def add(self, call: Call, kernel: str, stock: float, ours: float) -> None:
         """Each kernel runs beside cuDNN in its own process, so only their ratio carries over."""
@@ -102,7 +102,7 @@ def find(device: torch.device) -> Table:
 
 
 def _distance(one: Call, other: Call) -> float:
-    """In doublings. The hidden size matters most, and the input size least."""
+    """A weighted sum of log2 ratios. The hidden size matters most, and the input size least."""
     return (
         2 * abs(math.log2(one.hidden / other.hidden))
         + abs(math.log2(one.batch * one.directions / (other.batch * other.directions)))

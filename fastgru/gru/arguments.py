@@ -1,4 +1,4 @@
-"""A call's arguments as records, and their checks, which raise stock's exception types."""
+"""A call's arguments as records, and their checks, which raise `nn.GRU`'s exception types."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -54,8 +54,8 @@ class PerStep(NamedTuple):
 
 def needs_stock_class(tool: str) -> TypeError:
     return TypeError(
-        f"{tool} knows only stock's GRU classes. Call fastgru.revert(model) first, or leave the "
-        "model stock and speed it up with fastgru.patch()."
+        f"{tool} knows only PyTorch's GRU classes. Call fastgru.revert(model) first, or keep "
+        "nn.GRU in the model and speed it up with fastgru.patch()."
     )
 
 
@@ -127,7 +127,7 @@ def dense_sizes(x: Tensor, options: Options) -> tuple[int, int]:
 
 
 def check_weights(weights: Sequence[Tensor], call: Call) -> None:
-    count = call.weights_a_direction
+    count = call.weights_per_direction
     if len(weights) != call.weight_count:
         raise RuntimeError(
             f"expected {count} weights for each of {call.layers} layers and {call.directions} "

@@ -40,9 +40,9 @@ class Node(NamedTuple):
     call: Call
     stack: Stack
     needs: Needs
-    checked: list[bool]
+    checked: list[bool]  # those that autograd saves, and so checks for edits
     watched: list[bool]  # the others, which a double backward checks itself
-    copies_x: bool
+    copies_x: bool  # it is an inference tensor, which autograd cannot save
     aliases: bool  # x or h0 is watched, and part of a graph
 
 
@@ -51,9 +51,10 @@ def node_for(
 ) -> Node:
     needs, wanted = call.needs, [weight.requires_grad for weight in weights]
     assert needs is not None
-    count, a_layer = call.weights_a_direction, len(weights) // call.layers
-    checked = [any(wanted[:a_layer:count]), h0 is not None and any(wanted[1::count])]
-    for start in range(0, len(weights), a_layer):
+    count, per_layer = call.weights_per_direction, len(weights) // call.layers
+    # A GEMM saves one operand only if the other takes a gradient.
+    checked = [any(wanted[:per_layer:count]), h0 is not None and any(wanted[1::count])]
+    for start in range(0, len(weights), per_layer):
         below = x.requires_grad or (
             start > 0 and (needs.h0 or needs.decay or needs.hold or any(wanted[:start]))
         )

@@ -17,7 +17,7 @@ Lengths = Tensor | Sequence[int]
 
 
 class Ragged(NamedTuple):
-    """All that a plan may know of rows that differ in length."""
+    """What a plan knows about input whose rows differ in length."""
 
     steps: int
     batch: int

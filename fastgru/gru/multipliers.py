@@ -57,7 +57,7 @@ def _dropout_mask(x: Tensor, call: Call, probability: float, layout: Layout) -> 
         return F.dropout(
             x.new_ones(shape), probability, inplace=x.is_cpu and not _torch.in_transform()
         )
-    # Draw for live steps alone and in packed order, which gives the mask of stock on packed input.
+    # Draw only for live steps and in packed order, which gives `nn.GRU`'s mask on packed input.
     # NumPy finds each step's packed position several times faster than torch at these sizes.
     lengths, order = (
         tensor.numpy() for tensor in cast(Tensor, layout.lengths).sort(descending=True)

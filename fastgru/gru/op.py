@@ -58,7 +58,7 @@ class Scan:
         return [next(each) if wanted else None for wanted in self.wanted]
 
     def unflatten(self, tensors: Tensors) -> tuple[Call, Operands]:
-        """Also the call with the sizes of these tensors."""
+        """The call with the sizes of these tensors, and the tensors as operands."""
         x, h0, *rest = tensors
         assert x is not None
         weights, rest = rest[: self.call.weight_count], rest[self.call.weight_count :]
@@ -73,11 +73,11 @@ class Scan:
         return call, (x, h0, weights, layout, Multipliers(*rest[:_FACTORS]))  # type: ignore[return-value]
 
     def forward(self, tensors: Tensors, zeroed: bool = False) -> Tensors:
-        """The output, h_n and what backward needs. Unless `zeroed`, that has unwritten parts."""
+        """The output, h_n and what backward needs. `zeroed` clears its unwritten parts."""
         call, operands = self.unflatten(tensors)
         x, stack, saved = operands[0], dispatch.choose_kernel(call, self.backend).stack, None
         if stack is None:
-            _without_kernel.add(_whatever_is_needed(call))
+            _without_kernel.add(_ignoring_needs(call))
             saved = None if call.needs is None else self.empty_saved(call, x).zero_()
             return *self.by_reference(*tensors), saved
         if call.needs is not None:
@@ -92,7 +92,7 @@ class Scan:
         """The `wanted` gradients, given those of the output and h_n."""
         call, (x, _, weights, layout, multipliers) = self.unflatten(tensors)
         stack, (of_output, of_h_n) = dispatch.choose_kernel(call, self.backend).stack, grads
-        if stack is None or (_without_kernel and _whatever_is_needed(call) in _without_kernel):
+        if stack is None or (_without_kernel and _ignoring_needs(call) in _without_kernel):
             # Inside a registered operator autograd is switched off, and this switches it on.
             with torch.inference_mode(False), torch.no_grad():
                 return [grad.contiguous() for grad in self.backward_by_reference(*grads, *tensors)]
@@ -146,5 +146,5 @@ def split_rows(tensor: Tensor, axis: int, groups: int) -> Tensor:
     return tensor.unflatten(axis, (groups, -1)).movedim(axis - 1, 0)
 
 
-def _whatever_is_needed(call: Call) -> Call:
+def _ignoring_needs(call: Call) -> Call:
     return call._replace(needs=None, tf32=False).rounded()

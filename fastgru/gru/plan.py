@@ -24,7 +24,7 @@ class Plan(NamedTuple):
     stack: Stack | None  # on a kernel's route
     node: Node | None  # on a kernel's route, if a backward pass may follow
     on_cudnn: bool
-    fast_path: Stack | None  # the stack, if it takes the caller's tensors as they are
+    fast_path: Stack | None  # the stack, if it can take the caller's tensors unchanged
 
 
 def plan_of(

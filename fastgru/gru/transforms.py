@@ -31,7 +31,7 @@ def stack(call: Call, *operands: *Operands) -> Results:
 
 
 def _folded(scan: Scan, count: int, tensors: Tensors, mapped: Axes, rows: Axes) -> Tensors | None:
-    """The tensors with their mapped axis in the batch, if that can be. The first is x."""
+    """The tensors with their mapped axis folded into the batch, or None. The first is x."""
     shared = [axis is None for axis, row_axis in zip(mapped, rows, strict=False) if not row_axis]
     if not count or scan.call.packed_positions is not None or not all(shared):
         return None
@@ -100,15 +100,12 @@ class _Forward(torch.autograd.Function):
         if (folded := _folded(scan, count, tensors, in_dims[1:], scan.row_axes)) is None:
             return _each_member(_forward, count, in_dims, (scan, *tensors))
         *results, saved = _forward(scan, *folded)
-        return (*(t if t is None else split_rows(t, -2, count) for t in results), saved), (
-            0,
-            0,
-            None,
-        )
+        by_member = [t if t is None else split_rows(t, -2, count) for t in results]
+        return (*by_member, saved), (0, 0, None)
 
 
 class _Backward(torch.autograd.Function):
-    """Of the scan, what forward saved or None, two gradients and the operands."""
+    """Its arguments are the scan, what forward saved or None, two gradients and the operands."""
 
     @staticmethod
     def forward(scan: Scan, saved: Tensor | None, *inputs: Tensor | None) -> Tensors:
@@ -127,11 +124,8 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Context[Scan], *grads: Tensor | None) -> Tensors:
         inputs, wanted = saved_under_transforms(ctx), ctx.needs_input_grad[2:]
-        return (
-            None,
-            None,
-            *reference.gradients(ctx.held.backward_by_reference, inputs, grads, wanted),
-        )
+        found = reference.gradients(ctx.held.backward_by_reference, inputs, grads, wanted)
+        return None, None, *found
 
     @staticmethod
     def vmap(info: _VmapInfo, in_dims: Axes, *inputs: Any) -> tuple[Tensors, int]:

@@ -63,17 +63,14 @@ def compare(described: Subject, smoothing: float, weighted: bool) -> Record:
         found = triton.backward_and_live_rows(logits, targets, stats, grad, hidden)
         return [loss, *(each for each in found if each is not None)]
 
-    wide, wide_weight = (
-        logits.double().requires_grad_(),
-        weight if weight is None else weight.double(),
-    )
+    wide = logits.double().requires_grad_()
+    wide_weight = None if weight is None else weight.double()
     exact = [stock_loss.loss(wide, targets._replace(class_weight=wide_weight))]
     if has_gradient:
         with torch.autograd.set_multithreading_enabled(False):
             exact += torch.autograd.grad(exact, wide, grad.double())
-        exact += (
-            [] if hidden is None else [hidden.double() * stock_loss.live_rows(targets)[:, None]]
-        )
+        if hidden is not None:
+            exact.append(hidden.double() * stock_loss.live_rows(targets)[:, None])
     return comparison.agreement(
         _KERNEL, ours, [each.detach() for each in exact], comparison.error_limit(dtype)
     )

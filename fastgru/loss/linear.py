@@ -57,7 +57,7 @@ def _new_plan(reduction: str, target: Tensor, class_weight: Tensor | None, *inpu
     backend = dispatch.choose_loss(*inputs, target, class_weight)
     if backend == "torch" or target.numel() == 0:
         return Plan(autograd.by_stock, cast)
-    # Without reduction, the gradients wait for backward to bring each row's weight.
+    # Forward computes the gradients too, unless backward will bring a factor for each row.
     early = torch.is_grad_enabled() and reduction != "none"
     needs = [early and t is not None and t.requires_grad for t in (hidden, weight, bias)]
     if is_compiling():

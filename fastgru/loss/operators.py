@@ -66,7 +66,7 @@ def _(logits: Tensor, backend: str, *fields: object) -> tuple[Tensor, Tensor]:
 def loss_backward(
     logits: Tensor, stats: Tensor, grad: Tensor, backend: str, *fields: object
 ) -> Tensor:
-    targets = _fitting(fields, len(logits), logits.shape[1])
+    targets = _checked_targets(fields, len(logits), logits.shape[1])
     if len(stats) != stats_size(len(logits)):
         raise RuntimeError(_CHANGED)
     return backends.load(backend).loss_backward(logits, targets, stats, grad)
@@ -92,7 +92,7 @@ def linear_loss(
     backend: str,
     *fields: object,
 ) -> tuple[Tensor, ...]:
-    targets = _fitting(fields, len(hidden), len(weight))
+    targets = _checked_targets(fields, len(hidden), len(weight))
     return _flat(*backends.load(backend).linear_loss(hidden, weight, bias, targets, scale, needs))
 
 
@@ -109,7 +109,7 @@ def _(
     return _flat(Targets._make(fields).new_loss(), new_layer_gradients(hidden, weight, needs))
 
 
-def _fitting(fields: Sequence[object], rows: int, classes: int) -> Targets:
+def _checked_targets(fields: Sequence[object], rows: int, classes: int) -> Targets:
     """A compiled graph saves tensors by reference, and the GPU kernels trust their sizes."""
     targets = Targets._make(fields)
     expected = [

@@ -1,4 +1,4 @@
-"""A GRU call that ours, stock's and a float64 stock module can each run on the same numbers."""
+"""A GRU call that our module, `nn.GRU` and a float64 `nn.GRU` can each run on the same numbers."""
 
 import contextlib
 import copy
@@ -37,7 +37,7 @@ class Case(NamedTuple):
 
 @contextlib.contextmanager
 def running(kernel: str, precision: str) -> Iterator[None]:
-    """Force a kernel (or `auto`) and set cuDNN's TF32 flag. Time stock inside this too."""
+    """Force a kernel (or `auto`) and set cuDNN's TF32 flag. Time `nn.GRU` inside this too."""
     flags: Any = torch.backends.cudnn.rnn
     previous, flags.fp32_precision = flags.fp32_precision, "tf32" if precision == "tf32" else "ieee"
     with contextlib.ExitStack() as stack:
@@ -64,7 +64,7 @@ def _flattened(module: nn.GRU) -> nn.GRU:
 
 
 class Workload:
-    """A module with its arguments and incoming gradients. Starts as stock; see `variant`."""
+    """A module with its arguments and incoming gradients. Starts as `nn.GRU`; see `variant`."""
 
     def __init__(self, case: Case, dtype: torch.dtype, device: torch.device) -> None:
         torch.manual_seed(0)

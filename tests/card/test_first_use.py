@@ -125,10 +125,10 @@ def test_a_wrong_loss_kernel_costs_one_warning():
 
 def test_no_lock_is_held_while_the_callers_own_work_is_awaited(monkeypatch):
     """That work may wait for another rank, which needs the lock first."""
-    order, in_turn = [], first_use._in_turn
+    order, locked = [], first_use._locked
     monkeypatch.setattr(torch.cuda.Stream, "synchronize", lambda _: order.append("wait"))
     monkeypatch.setattr(torch.cuda, "synchronize", lambda *_: order.append("wait for all streams"))
-    monkeypatch.setattr(first_use, "_in_turn", lambda path: order.append("lock") or in_turn(path))
+    monkeypatch.setattr(first_use, "_locked", lambda path: order.append("lock") or locked(path))
     assert fastgru.explain(*layer(24)).kernel == "rowwise"
     assert order == ["wait", "lock"]
 

@@ -309,7 +309,7 @@ def test_convert_after_ours_has_taken_the_name_of_stock(monkeypatch):
     stock_classes = [type(module) for module in older]
     monkeypatch.setattr(nn, "GRU", fastgru.GRU)
     monkeypatch.setattr(nn, "GRUCell", fastgru.GRUCell)
-    assert "stock" in fastgru.explain(older[0], X).reason
+    assert "PyTorch's module" in fastgru.explain(older[0], X).reason
     assert [type(module) for module in fastgru.convert(older)] == [fastgru.GRU, fastgru.GRUCell]
     assert [type(module) for module in fastgru.revert(older)] == stock_classes
 

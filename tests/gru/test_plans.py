@@ -77,7 +77,7 @@ def test_a_probability_that_is_a_tensor_may_be_annealed_in_place(name):
 
 def test_the_plans_are_bounded(monkeypatch):
     monkeypatch.setattr(cache, "MOST_KEYS", 4)
-    monkeypatch.setattr(cache, "MOST_PLANS_A_KEY", 2)
+    monkeypatch.setattr(cache, "MOST_PLANS_PER_KEY", 2)
     for batch in range(1, 12):
         for hidden in range(1, 5):
             fastgru.GRU(1, hidden)(torch.ones(1, batch, 1))

@@ -159,7 +159,7 @@ def layer(device="cpu", dtype=torch.float32, classes=53):
 
 def chunk_triton_logits(monkeypatch, rows):
     monkeypatch.setattr("fastgru.backends.triton.loss._CHUNK_LOGITS", rows * 53)
-    monkeypatch.setattr("fastgru.backends.triton.loss._ROWS_A_FEATURE", 0)
+    monkeypatch.setattr("fastgru.backends.triton.loss._ROWS_PER_FEATURE", 0)
 
 
 @pytest.mark.parametrize("reduction", REDUCTIONS)

@@ -30,7 +30,7 @@ def _gemm() -> Any:
         function = ctypes.CDLL(name).cublasGemmEx
     except (OSError, AttributeError):
         return None
-    matrix: list[type] = [c_void_p, c_int, c_int]  # address, type, pitch
+    matrix: list[type] = [c_void_p, c_int, c_int]  # address, type, leading dimension
     sizes = [c_int] * 5  # whether each operand is transposed, and the three lengths
     function.argtypes = [
         c_void_p,
@@ -57,7 +57,7 @@ def project(program: Program, call: Call, layer: Layer) -> None:
         direction: int, gates: Tensor, x: Tensor, w_ih: Tensor, bias: Tensor | None
     ) -> None:
         out = gates[:, direction, :rows]
-        _product(x, w_ih.T, out if bias is None else out.copy_(bias), call.tf32, bias is not None)
+        _matmul(x, w_ih.T, out if bias is None else out.copy_(bias), call.tf32, bias is not None)
 
     weights = [(layer.w_ih, layer.b_ih), (layer.w_ih_reverse, layer.b_ih_reverse)]
     for direction, (w_ih, b_ih) in enumerate(weights[: layer.directions]):
@@ -72,7 +72,7 @@ def input_gradient(program: Program, call: Call, layer: Layer) -> None:
     def multiply(gate_grads: Tensor, grad_x: Tensor, *weights: Tensor) -> None:
         for direction in range(call.directions):
             w_ih = weights[direction].roll(call.hidden, 0)  # into the gradients' order
-            _product(gate_grads[:, direction, : len(w_ih)], w_ih, grad_x, call.tf32, direction > 0)
+            _matmul(gate_grads[:, direction, : len(w_ih)], w_ih, grad_x, call.tf32, direction > 0)
 
     weight = (3 * call.hidden, layer.input_size)
     program.apply(
@@ -84,8 +84,8 @@ def input_gradient(program: Program, call: Call, layer: Layer) -> None:
 
 
 def weight_gradients(program: Program, call: Call, layer: Layer) -> None:
-    hidden, groups, count = call.hidden, layer.groups or 1, call.weights_a_direction
-    # Packed input is as one step of many rows.
+    hidden, groups, count = call.hidden, layer.groups or 1, call.weights_per_direction
+    # Packed input is treated as one step of many rows.
     dense = call.packed_positions is None
     axes = (layer.steps, groups, call.batch // groups) if dense else (1, 1, layer.positions)
 
@@ -96,7 +96,7 @@ def weight_gradients(program: Program, call: Call, layer: Layer) -> None:
             # A dead position's gradient is zero, but zero times NaN is not.
             factor = factor if live is None else torch.where(live, factor, 0)
             out = grads.new_empty(grads.shape[1], factor.shape[1], dtype=torch.float32)
-            return _product(grads.T, factor, out, call.tf32, False)
+            return _matmul(grads.T, factor, out, call.tf32, False)
 
         def put_input_side(out: Tensor, sums: Tensor) -> None:
             out.copy_(sums.roll(-hidden, 0))  # from the order n, r, z
@@ -141,15 +141,15 @@ def weight_gradients(program: Program, call: Call, layer: Layer) -> None:
     )
 
 
-def _product(a: Tensor, b: Tensor, out: Tensor, tf32: bool, adds: bool) -> Tensor:
+def _matmul(a: Tensor, b: Tensor, out: Tensor, tf32: bool, adds: bool) -> Tensor:
     """Write or add `a @ b` to `out`, which has dense rows. The others may have dense columns."""
     compute = _COMPUTE_32F
-    if a.dtype == torch.float32:  # the handle itself may be set to TF32, which pedantry overrides
+    if a.dtype == torch.float32:  # the handle may be set to TF32, and PEDANTIC disables that
         tf32 = tf32 and (not a.is_cuda or torch.cuda.get_device_capability(a.device) >= (8, 0))
         compute = _COMPUTE_32F_FAST_TF32 if tf32 else _COMPUTE_32F_PEDANTIC
-    # cuBLAS reads columns where we have rows, so it is asked for the transposed result.
-    (b_turned, *left), (a_turned, *right), (_, *result) = map(_matrix, (b, a, out))
-    shape = (b_turned, a_turned, b.shape[1], *a.shape)
+    # cuBLAS is column-major and we are row-major, so it is asked for the transposed result.
+    (b_transposed, *left), (a_transposed, *right), (_, *result) = map(_matrix, (b, a, out))
+    shape = (b_transposed, a_transposed, b.shape[1], *a.shape)
     operands = (byref(c_float(1)), *left, *right, byref(c_float(adds)), *result)
     handle = torch.cuda.current_blas_handle()  # on the current stream, with its workspace
     if status := _gemm()(handle, *shape, *operands, compute, _DEFAULT_ALGORITHM):
@@ -158,8 +158,8 @@ def _product(a: Tensor, b: Tensor, out: Tensor, tf32: bool, adds: bool) -> Tenso
 
 
 def _matrix(tensor: Tensor) -> tuple[bool, int, int, int]:
-    """Whether it is transposed, and its address, type and pitch. An axis of one has any stride."""
-    turned = tensor.stride(1) != 1 and tensor.shape[1] > 1
-    dense = tensor.T if turned else tensor
-    pitch = dense.stride(0) if len(dense) > 1 else dense.shape[1]
-    return turned, tensor.data_ptr(), _TYPES[tensor.dtype], pitch
+    """Whether it is transposed, and its address, type and leading dimension."""
+    transposed = tensor.stride(1) != 1 and tensor.shape[1] > 1
+    dense = tensor.T if transposed else tensor
+    stride = dense.stride(0) if len(dense) > 1 else dense.shape[1]  # a lone row may have any
+    return transposed, tensor.data_ptr(), _TYPES[tensor.dtype], stride

@@ -51,7 +51,7 @@ class Stack:
     def __init__(
         self, call: Call, recurrence: Callable[[Call], Recurrence], products: Products
     ) -> None:
-        self._call, self._saved_a_position = call, describe_saved(call, 1)[0]
+        self._call, self._saved_per_position = call, describe_saved(call, 1)[0]
         dense = call.packed_positions is None and not call.cell
         self._leading = (STEPS, call.batch) if dense else (POSITIONS,)
         self._output_size = POSITIONS * (call.directions * call.hidden)  # of one layer
@@ -71,7 +71,7 @@ class Stack:
         return [forward] if needs is None else [forward, self._backward(needs, ())]
 
     def new_saved(self, x: Tensor) -> Tensor:
-        return x.new_empty(x.numel() // self._call.input_size * self._saved_a_position)
+        return x.new_empty(x.numel() // self._call.input_size * self._saved_per_position)
 
     def forward(
         self,
@@ -140,13 +140,13 @@ class Stack:
             layer.h0 = program.at(h0, index * self._state_size)
             layer.h_n = program.at(h_n, index * self._state_size)
             above = call.layers - 1 - index
-            if not saves:  # the layers take turns to write the output's memory and one other
+            if not saves:  # the layers alternate between the output's memory and one workspace
                 layer.x = layers[index - 1].output if index else layer.x
                 layer.output = program.scratch("output", self._output_size) if above % 2 else output
             else:
                 layer.output = layers[index + 1].x if above else output
             if index:
-                self._drop(program, layer.x, masks, index)
+                self._apply_dropout(program, layer.x, masks, index)
             if not recurrence.projects:
                 if not saves:
                     layer.gates = program.scratch("gates", PROJECTED_SLOTS * self._output_size)
@@ -174,10 +174,8 @@ class Stack:
             layer.gate_grads = program.scratch("gate_grads", len(Gradient) * self._output_size)
             self._recurrences[index].backward(program, layer)
             if needs.weights:
-                own, groups = (
-                    call.directions * call.weights_a_direction,
-                    [needs.groups] * (needs.groups > 0),
-                )
+                own = call.directions * call.weights_per_direction
+                groups = (needs.groups,) if needs.groups else ()
                 shapes = call.weight_shapes[index * own : (index + 1) * own]
                 layer.grad_weights = tuple(program.new((*groups, *shape)) for shape in shapes)
                 layer.groups = needs.groups
@@ -187,7 +185,7 @@ class Stack:
             if grad:
                 self._products.input_gradient(program, call, layer)
             if index:
-                self._drop(program, grad, masks, index)
+                self._apply_dropout(program, grad, masks, index)
         of_weights = [pointer for layer in layers for pointer in layer.grad_weights]
         return program.returns(grad_x, grad_h0, grad_decay, grad_hold, *of_weights)
 
@@ -196,7 +194,7 @@ class Stack:
         call, layers = self._call, []
         x, saved, offsets, lengths, reset = program.given(5)
         weights = [
-            program.given(call.weights_a_direction * call.directions) for _ in range(call.layers)
+            program.given(call.weights_per_direction * call.directions) for _ in range(call.layers)
         ]
         pointers = [
             p if varies else NULL for p, varies in zip(program.given(len(axes)), axes, strict=True)
@@ -241,7 +239,7 @@ class Stack:
             f"{name}_unit": int(varies.unit),
         }
 
-    def _drop(self, program: Program, tensor: Pointer, masks: Pointer, index: int) -> None:
+    def _apply_dropout(self, program: Program, tensor: Pointer, masks: Pointer, index: int) -> None:
         """Apply dropout in place to the input of that layer, or to its gradient."""
         if masks:
             shape, mask = (self._output_size,), program.at(masks, (index - 1) * self._output_size)

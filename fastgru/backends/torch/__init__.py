@@ -1,1 +1,1 @@
-"""The `torch` backend: stock PyTorch, for whatever no kernel serves."""
+"""The `torch` backend: PyTorch's own operations, for whatever no kernel serves."""

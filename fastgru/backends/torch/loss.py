@@ -1,4 +1,4 @@
-"""The losses of the `torch` backend, differentiable in every way that stock's are."""
+"""The losses of the `torch` backend, differentiable in every way that PyTorch's are."""
 
 import math
 
@@ -13,7 +13,7 @@ from fastgru.backends.torch.reference import live_steps
 def live_rows(targets: Targets) -> Tensor:
     live = targets.classes != targets.ignore_index
     if targets.lengths is not None:
-        live = live & _beside(live, live_steps(targets.lengths, live.shape[1]).t())
+        live = live & _replicated_like(live, live_steps(targets.lengths, live.shape[1]).t())
     return live.flatten()
 
 
@@ -23,7 +23,7 @@ def divisor(targets: Targets, live: Tensor) -> Tensor:
         return live.sum().clamp_min(1)
     # The loss itself reports a live target that is no class.
     classes = targets.classes.flatten().clamp(0, len(targets.class_weight) - 1)
-    total = _beside(live, targets.class_weight)[classes].where(live, 0).sum()
+    total = _replicated_like(live, targets.class_weight)[classes].where(live, 0).sum()
     return total.where(total != 0, math.inf)
 
 
@@ -41,7 +41,7 @@ def loss(logits: Tensor, targets: Targets) -> Tensor:
         reduction="none",
     )
     if weighted:
-        result = result.where(_beside(result, live), 0)
+        result = result.where(_replicated_like(result, live), 0)
     if targets.reduction == "none":
         return result
     return result.sum() / divisor(targets, live) if targets.reduction == "mean" else result.sum()
@@ -55,11 +55,11 @@ def logits_of(
 
 
 def _zero_masked(rows: Tensor, live: Tensor) -> Tensor:
-    return torch.where(_beside(rows, live).unsqueeze(1), rows, 0)
+    return torch.where(_replicated_like(rows, live).unsqueeze(1), rows, 0)
 
 
-def _beside(other: Tensor, mask: Tensor) -> Tensor:
-    """A `DTensor` meets no plain tensor, so beside one the mask counts as replicated."""
+def _replicated_like(other: Tensor, mask: Tensor) -> Tensor:
+    """A `DTensor` cannot be combined with a plain tensor, so the mask is made one too."""
     if type(mask) is Tensor and type(other).__name__ == "DTensor":
         return type(other).from_local(mask, other.device_mesh, run_check=False)  # type: ignore[attr-defined]
     return mask

@@ -1,4 +1,4 @@
-"""ONNX's own GRU operator, for what it has and stock's lacks: lengths, ReLU and reset-before."""
+"""ONNX's own GRU operator, for what it has and PyTorch's lacks: lengths, ReLU and reset-before."""
 
 import functools
 from collections.abc import Sequence

@@ -21,7 +21,7 @@ def unchanged(rows: Tensor) -> Tensor:
 
 
 class Rounding(NamedTuple):
-    """What becomes of the rows that the products of one layer and direction read."""
+    """How one layer and direction round the operands of their GEMMs, as int8 weights do."""
 
     of_x: Callable[[Tensor], Tensor] = unchanged
     of_state: Callable[[Tensor], Tensor] = unchanged
@@ -110,7 +110,7 @@ def stack(
     reset = None if layout.reset is None else layout.reset.unsqueeze(-1)
     if reset is not None and packed and live is not None:
         reset = _unpack(reset, live)
-    x, count, finals = by_step(x), call.weights_a_direction, []
+    x, count, finals = by_step(x), call.weights_per_direction, []
     for layer in range(call.layers):
         if layer and multipliers.dropout_masks is not None:
             x = x * by_step(multipliers.dropout_masks[layer - 1])
@@ -136,9 +136,8 @@ def stack(
             finals.append(state)
         x = torch.cat(outputs, 2)
         x = x if live is None else torch.where(live.unsqueeze(2), x, 0)
-    return x if layout.offsets is None else _pack(x, layout.offsets, leading[0]), torch.stack(
-        finals
-    )
+    output = x if layout.offsets is None else _pack(x, layout.offsets, leading[0])
+    return output, torch.stack(finals)
 
 
 def gradients(

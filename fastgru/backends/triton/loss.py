@@ -17,10 +17,10 @@ from fastgru.backends.triton.launch import INTERPRETED, Kernel
 from fastgru.backends.triton.tiles import padded
 
 _WIDEST_BLOCK = 4096
-_SMALLEST_TILE = 512  # logits a program, and a warp; narrow rows share one
+_SMALLEST_TILE = 512  # logits per program and per warp; narrow rows share a tile
 _CHUNK_LOGITS = 1 << 26
 # Each chunk reads and writes the weight's whole gradient, so its logits may be as large as that.
-_ROWS_A_FEATURE = 2
+_ROWS_PER_FEATURE = 2
 _MOST_PROGRAMS = 1024
 
 
@@ -151,7 +151,7 @@ def linear_loss(
     hidden = torch.where(live.unsqueeze(1), hidden, 0)
     classes = torch.where(live, targets.classes.flatten(), targets.ignore_index)
     count = len(hidden)
-    most = max(_ROWS_A_FEATURE * hidden.shape[1], _CHUNK_LOGITS // len(weight))
+    most = max(_ROWS_PER_FEATURE * hidden.shape[1], _CHUNK_LOGITS // len(weight))
     size = ceil_div(count, ceil_div(count, most))  # even chunks
     buffer = hidden.new_empty(size, len(weight))
     losses = hidden.new_empty(count, dtype=torch.float32)
@@ -218,7 +218,7 @@ def _kernel(
         "WEIGHTED": weighted,
     }
     warps = min(max(1, block // _SMALLEST_TILE), 2 * dtype.itemsize)
-    # Debugging keeps the assert.
+    # Without `debug`, Triton drops the assert that checks the targets.
     return Kernel(getattr(loss_kernels, name), dtype, constants, num_warps=warps, debug=True)
 
 

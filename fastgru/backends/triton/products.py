@@ -22,8 +22,8 @@ from fastgru.backends.triton.tiles import padded
 
 SHORTEST_SPAN = 1024  # positions; a shorter sum does not repay a second launch
 _SPAN_BLOCK = 256
-_MOST_GROUPS = 2**15 - 1  # a launch: with both directions they fill the last axis of its grid
-# From these many multiply-adds on, by element size, cuBLAS's lead repays its further launches.
+_MOST_GROUPS = 2**15 - 1  # per launch: times two directions, the limit of the grid's last axis
+# From these many multiply-adds on, by element size, cuBLAS is faster despite its extra launches.
 CUBLAS_WORK = {4: 5 * 10**9, 2: 5 * 10**10}
 
 

@@ -21,7 +21,7 @@ _MOST_POSITIONS = 2**31 - 2**20  # so are positions, with room for rounding up; 
 
 def problem(call: Call, kernel: str) -> str | None:
     """Why that kernel cannot serve the call, or None if it can."""
-    turns = call.steps * _turns_a_step(call.form)
+    turns = call.steps * _turns_per_step(call.form)
     if call.hidden > _LARGEST_HIDDEN or max(call.steps * call.batch, turns) > _MOST_POSITIONS:
         return "the call is too large for the Triton kernels' 32-bit indices"
     # One program fits on each multiprocessor whatever its registers and shared memory.
@@ -34,7 +34,7 @@ def problem(call: Call, kernel: str) -> str | None:
 
 
 def programs_can_meet(grid: tuple[int, int, int]) -> bool:
-    """The interpreter runs programs one after another, so there it takes a launch a turn."""
+    """The interpreter runs programs one after another, so there each turn needs its own launch."""
     return not INTERPRETED or grid[1] == 1
 
 
@@ -43,7 +43,7 @@ class Recurrence:
 
     def __init__(self, call: Call, kernel: str) -> None:
         self._call, self._whole = call, kernel == "grid"
-        self._turns = STEPS * _turns_a_step(call.form)
+        self._turns = STEPS * _turns_per_step(call.form)
         self._state_size = call.directions * call.batch * call.hidden
 
     def forward(self, program: Program, layer: Layer) -> None:
@@ -82,7 +82,7 @@ class Recurrence:
         kernel.add(program, grid, vars(layer) | own, None if whole else turns)
 
 
-def _turns_a_step(form: Form) -> int:
+def _turns_per_step(form: Form) -> int:
     return 1 if form.reset_after else 2
 
 

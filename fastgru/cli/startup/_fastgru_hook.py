@@ -70,7 +70,7 @@ def _patch() -> None:
 
 
 def _count(route: "Route") -> None:
-    label = route.backend if route.backend != "torch" else f"stock, since {route.reason}"
+    label = route.backend if route.backend != "torch" else f"PyTorch, since {route.reason}"
     if label not in _counters:
         _counters[label] = _new_counter(label)
     _counters[label][0] += 1
@@ -126,4 +126,4 @@ def _summary(records: bytes) -> list[str]:
         f"{n:,} GRU call{'s' * (n != 1)} on {label}" if n else label
         for label, n in sorted(counts.items(), key=lambda item: -item[1])
     ]
-    return lines or ["the program called no stock nn.GRU or nn.GRUCell"]
+    return lines or ["the program called no nn.GRU or nn.GRUCell"]
