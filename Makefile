@@ -51,13 +51,17 @@ bench: $(VENV)/tools
 	$(BIN)/python -m pytest -q benchmarks --benchmark-quiet --benchmark-json build/timings.json
 	$(BIN)/python -m benchmarks.cpu.report build/timings.json
 
-# The core alone under ThreadSanitizer; then the extension under AddressSanitizer and UBSan, in a
-# copy of the package. Needs GCC.
+# The core alone under ThreadSanitizer; then the C library, and the extension in a copy of the
+# package, under AddressSanitizer and UBSan. Needs GCC.
 sanitize: $(VENV)/tools
 	$(BIN)/pip install -q cmake
 	$(BIN)/cmake -S tests/backends/cpu -B build/core -DCMAKE_CXX_FLAGS="-O2 -g1 -fsanitize=thread"
 	$(BIN)/cmake --build build/core --parallel 2
 	build/core/core_test
+	$(BIN)/cmake -S tests/c -B build/c \
+		-DCMAKE_CXX_FLAGS="-g1 -fsanitize=address,undefined -fno-sanitize-recover=all -DFASTGRU_SANITIZE"
+	$(BIN)/cmake --build build/c --parallel 2
+	build/c/c_test $(DRAWS)
 	$(BIN)/pip install -q --no-deps --upgrade --target build/sanitized . \
 		--config-settings cmake.define.FASTGRU_SANITIZE=ON
 	cd build/sanitized && ASAN_OPTIONS=detect_leaks=0 FASTGRU_DRAWS=$(DRAWS) OMP_WAIT_POLICY=passive \

@@ -59,6 +59,7 @@ if(FASTGRU_SANITIZE)
 endif()
 
 add_subdirectory(core)
+add_subdirectory(c EXCLUDE_FROM_ALL)  # for the cross builds' tests, which compile the core once
 nanobind_add_module(_cpu NOMINSIZE python/module.cpp)
 target_link_libraries(_cpu PRIVATE fastgru_core)
 install(TARGETS _cpu LIBRARY DESTINATION fastgru)

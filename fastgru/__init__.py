@@ -9,7 +9,7 @@ if sys.argv[:2] != ["-m", "run"] or sys.orig_argv[-len(sys.argv)] not in ("fastg
     from fastgru.conversion import convert, revert
     from fastgru.dispatch import backend
     from fastgru.explanation import explain
-    from fastgru.freezing import freeze
+    from fastgru.freezing import export_c, freeze
     from fastgru.loss.linear import linear_cross_entropy
     from fastgru.loss.masked import masked_cross_entropy
     from fastgru.modules import GRU, GRUCell
@@ -21,6 +21,7 @@ __all__ = [
     "backend",
     "convert",
     "explain",
+    "export_c",
     "freeze",
     "functional",
     "linear_cross_entropy",

@@ -1,24 +1,32 @@
 # The core alone, as the static library `fastgru_core`. It needs only GCC 11 or Clang 16.
-cmake_minimum_required(VERSION 3.19)
-if(NOT PROJECT_NAME)
-  project(fastgru_core LANGUAGES CXX)
+# `fastgru_objects` lists its object files, for a library that is to hold them itself.
+
+if(MSVC)
+  message(FATAL_ERROR "fastgru's kernels need the clang++ or g++ driver, not MSVC's")
 endif()
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# -O2: the tiles are unrolled by hand, and -O3's own unrolling only adds size and build time.
+# -fno-fast-math: a parent project may have set -ffast-math, which breaks the kernels' rounding.
+function(compile_like_the_core target)
+  set_target_properties(${target} PROPERTIES CXX_STANDARD 20 CXX_VISIBILITY_PRESET hidden
+                                             POSITION_INDEPENDENT_CODE ON)
+  target_compile_options(${target} PRIVATE -O2 -fno-fast-math)
+endfunction()
 
-add_library(fastgru_core STATIC gru.cpp losses.cpp memory_pool.cpp processor.cpp threads.cpp)
-target_include_directories(fastgru_core PUBLIC ..)
-target_compile_features(fastgru_core PUBLIC cxx_std_20)
-target_compile_options(fastgru_core PRIVATE -O2)
+add_library(fastgru_common OBJECT gru.cpp processor.cpp threads.cpp)
+if(NOT FASTGRU_INFERENCE_ONLY)
+  target_sources(fastgru_common PRIVATE losses.cpp memory_pool.cpp)
+endif()
+compile_like_the_core(fastgru_common)
+set(fastgru_objects $<TARGET_OBJECTS:fastgru_common>)
 
 function(add_instruction_set name)
   add_library(fastgru_${name} OBJECT kernels.cpp)
-  target_compile_definitions(fastgru_${name} PRIVATE FASTGRU_ISA=${name})
-  # The tiles are unrolled by hand; -O3's own unrolling and cloning only add size and build time.
-  target_compile_options(fastgru_${name} PRIVATE -O2 -ffp-contract=fast -fno-math-errno ${ARGN})
-  target_sources(fastgru_core PRIVATE $<TARGET_OBJECTS:fastgru_${name}>)
+  compile_like_the_core(fastgru_${name})
+  target_compile_definitions(fastgru_${name} PRIVATE FASTGRU_ISA=${name}
+                             $<$<BOOL:${FASTGRU_INFERENCE_ONLY}>:FASTGRU_INFERENCE_ONLY>)
+  target_compile_options(fastgru_${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  set(fastgru_objects ${fastgru_objects} $<TARGET_OBJECTS:fastgru_${name}> PARENT_SCOPE)
 endfunction()
 
 # The compiler is asked, since Python may run under emulation on another processor.
@@ -36,3 +44,8 @@ if(fastgru_x86)
     target_compile_definitions(fastgru_avx2 PRIVATE FASTGRU_NO_AVX_VNNI)
   endif()
 endif()
+
+add_library(fastgru_core STATIC ${fastgru_objects})
+target_include_directories(fastgru_core PUBLIC ..)
+target_compile_features(fastgru_core PUBLIC cxx_std_20)
+set(fastgru_objects ${fastgru_objects} PARENT_SCOPE)

@@ -6,6 +6,7 @@
 
 #include <span>
 
+#include "float_mode.h"
 #include "threads.h"
 
 namespace fastgru {
@@ -170,6 +171,7 @@ class StepPlan {
   // `state` is (layers, hidden), and is updated in place.
   FASTGRU_INLINE void operator()(const Gru& gru, const float* x, float* state,
                                  float* output) const {
+    const ScopedFloatMode mode(kFlushingMode);
     const Index hidden = gru.hidden;
     kernel_({gru.weights, gru.features, hidden, x, state, output, state});
     for (Index layer = 1; layer < gru.layers; ++layer, state += hidden)

@@ -72,6 +72,7 @@ Strips pack(const InstructionSet& set, const StoredMatrix& matrix, void* memory)
 
 Index linear_forward(const FrozenLinear& layer, const Matrix& x, float* output, Threads threads,
                      void* workspace) {
+  const ScopedFloatMode mode(kFlushingMode);
   return layer.set.kernels->linear_forward(layer, x, output, threads, Arena(workspace));
 }
 
@@ -81,6 +82,7 @@ Index saved_floats(const Gru& gru, const Input& input) {
 
 Index forward(const Gru& gru, const Input& input, const Forward& io, Threads threads,
               void* workspace) {
+  const ScopedFloatMode mode(kFlushingMode, workspace && gru.weights->input.frozen.data);
   Arena memory(workspace);
   // Describing a layer takes as long as a tiny step, so a single one goes to its kernel as it is.
   if (gru.layers == 1 && !input.dropout_mask)

@@ -6,8 +6,11 @@
 
 namespace fastgru::FASTGRU_ISA {
 
-extern const Kernels kernels = {kLanes,        pack_stored,   linear_forward,
-                                layer_forward, tiny_kernel,   layer_backward,
-                                loss_forward,  loss_backward, linear_loss};
+extern const Kernels kernels = {
+    kLanes,         pack_stored,  linear_forward, layer_forward, tiny_kernel,
+#ifndef FASTGRU_INFERENCE_ONLY
+    layer_backward, loss_forward, loss_backward,  linear_loss
+#endif
+};
 
 }

@@ -6,6 +6,7 @@
 #include <mutex>
 #include <vector>
 
+#include "float_mode.h"
 #include "thread_budget.h"
 
 namespace fastgru {
@@ -22,27 +23,12 @@ ThreadBudget& budget_for(double work) {
   return budgets[std::min(std::ilogb(work + 1) / 3, 15)];
 }
 
-// The float mode holds `torch.set_flush_denormal`, which each thread has for itself.
+void relax() {
 #if defined(__x86_64__)
-void relax() { __builtin_ia32_pause(); }
-unsigned float_mode() { return __builtin_ia32_stmxcsr() & ~0x3fu; }  // without the flags
-void write_float_mode(unsigned mode) { __builtin_ia32_ldmxcsr(mode); }
+  __builtin_ia32_pause();
 #elif defined(__aarch64__)
-void relax() { asm volatile("yield"); }
-unsigned float_mode() {
-  std::uint64_t mode;
-  asm volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
-}
-void write_float_mode(unsigned mode) { asm volatile("msr fpcr, %0" : : "r"(std::uint64_t{mode})); }
-#else
-void relax() {}
-unsigned float_mode() { return 0; }
-void write_float_mode(unsigned) {}
+  asm volatile("yield");
 #endif
-
-void set_float_mode(unsigned mode) {
-  if (mode != float_mode()) write_float_mode(mode);
 }
 
 struct Slot {
@@ -59,7 +45,7 @@ struct Job {
   const void* closure;
   int members;
   std::vector<Slot> slots;
-  unsigned mode = float_mode();
+  unsigned mode = float_mode();  // the caller's, as after `torch.set_flush_denormal`
   alignas(64) std::atomic<int> sleepers{0};
   std::mutex mutex;
   std::condition_variable progress;
@@ -107,10 +93,9 @@ struct Job {
   static void run(Index begin, Index end, void* context) noexcept {
     Job& job = *static_cast<Job*>(context);
     const Clock::time_point start = Clock::now();
-    const unsigned mode = float_mode();
+    const ScopedFloatMode mode(job.mode);
     const int members = job.members, parts = job.slots.size();
     Duration idle{};
-    set_float_mode(job.mode);
     for (int passed = 0; passed < parts; passed += members) {
       const int first = (begin / members * members + passed) % parts, last = first + members;
       Claim claim = {.arrivals = members};
@@ -124,7 +109,6 @@ struct Job {
       idle += Duration(claim.idle_nanoseconds);
       job.slots[begin].computed = Clock::now() - start - idle;
     }
-    set_float_mode(mode);
   }
 };
 

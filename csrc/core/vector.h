@@ -111,7 +111,9 @@ FASTGRU_INLINE Floats widen(Shorts halves, Type type) {
   const Bits bits = __builtin_convertvector(halves, Bits);
   if (type == Type::bfloat16) return (Floats)(bits << 16);
   const Bits magnitude = (bits & 0x7fff) << 13;
-  const Bits finite = (Bits)((Floats)magnitude * 0x1p112f);  // moves the exponent's bias
+  // No operand is denormal, since the thread may take such numbers as zero.
+  const Bits tiny = (Bits)((Floats)(magnitude + 0x38800000) - 0x1p-14f);
+  const Bits finite = magnitude < 0x00800000 ? tiny : magnitude + 0x38000000;
   return (Floats)((magnitude >= 0x0f800000 ? magnitude | 0x7f800000 : finite) | bits >> 15 << 31);
 #endif
 }

@@ -195,6 +195,15 @@ def choose_loss(x: Tensor, *others: Tensor | None) -> str:
     return "triton" if reason is None else _fall_back(reason, requested).backend
 
 
+def choose_frozen_linear(x: Tensor) -> str:
+    """The backend of a frozen linear layer, whose input is on the CPU."""
+    requested = request.name
+    if requested != "torch" and requested not in _ON_CPU:
+        _refuse_if_named("the weights are frozen for the CPU", requested)
+    reason = _problem(x.device, x.dtype, requested) or _torch.obstacle((x,))
+    return "cpu" if reason is None else _fall_back(reason, requested).backend
+
+
 def keeps_logits(hidden: Tensor, weight: Tensor) -> bool:
     """Whether a linear loss is so small on a GPU that a plain `F.linear` is faster than chunks."""
     if not hidden.is_cuda or request.name != "auto" or is_compiling():

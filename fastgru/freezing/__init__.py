@@ -15,18 +15,23 @@ from fastgru import _torch
 from fastgru.backends import cpu
 from fastgru.conversion import Model, convert, with_base
 from fastgru.freezing import precision
-from fastgru.freezing.modules import WEIGHT_PREFIXES, Frozen, FrozenGRU, FrozenGRUCell
-from fastgru.freezing.probes import Arguments, calls_of_example, probes_of
+from fastgru.freezing.c_export import export_c
+from fastgru.freezing.linear import FrozenLinear
+from fastgru.freezing.modules import Frozen, FrozenGRU, FrozenGRUCell
+from fastgru.freezing.probes import Arguments, calls_of_example, linear_probe, probes_of
 from fastgru.freezing.storage import DTYPES, Stored
 from fastgru.modules import GRU, GRUCell, describe_cell, describe_gru
 
-__all__ = ["DTYPES", "Frozen", "FrozenGRU", "FrozenGRUCell", "freeze"]  # pickles name the classes
+# Pickles name the classes.
+__all__ = ["DTYPES", "Frozen", "FrozenGRU", "FrozenGRUCell", "export_c", "freeze"]
 
 _WEIGHT_HOOKS = (prune.BasePruningMethod, SpectralNorm, WeightNorm)
 
 
 @torch.no_grad()
-def freeze(model: Model, dtype: torch.dtype | None = None, *, example: object = None) -> Model:
+def freeze(
+    model: Model, dtype: torch.dtype | None = None, *, example: object = None, linear: bool = False
+) -> Model:
     """A copy of `model` whose GRUs and cells are packed for inference on a CPU.
 
     `dtype` is the least precision that their weights may have: `torch.int8`, `bfloat16`, `float16`
@@ -35,6 +40,8 @@ def freeze(model: Model, dtype: torch.dtype | None = None, *, example: object = 
     Each GRU is run beside float32, and a matrix gets more bits if the error is too large. That is
     done on silence, and on noise or on what the GRU is fed when the model is called with
     `example`: a tuple of arguments, a dict of keyword arguments, or the only argument.
+
+    With `linear=True`, each plain `nn.Linear` is frozen and checked too. Subclasses are not.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"freeze takes a torch.nn.Module, got {type(model).__name__}")
@@ -46,7 +53,8 @@ def freeze(model: Model, dtype: torch.dtype | None = None, *, example: object = 
         for name, module in model.named_modules()
         if isinstance(module, rnn.GRU | rnn.GRUCell) and not isinstance(module, Frozen)
     }
-    if not found:
+    linears = {name: each for name, each in model.named_modules() if linear and _is_plain(each)}
+    if not found and not linears:
         message = f"this {type(model).__name__} holds no nn.GRU or nn.GRUCell that is not frozen"
         warnings.warn(message, stacklevel=3)
     for name, module in found.items():
@@ -55,11 +63,38 @@ def freeze(model: Model, dtype: torch.dtype | None = None, *, example: object = 
                 f"{name or 'this GRU'} cannot be frozen: its forward is wrapped, or it replaces "
                 "steps of nn.GRU's forward that a frozen GRU does not take"
             )
-    calls = {} if example is None else calls_of_example(_copy(model), found, example)
+    calls = {} if example is None else calls_of_example(_copy(model), found | linears, example)
     for name, module in found.items():
         frozen, weights = _make_frozen(module)
         _pack(frozen, weights, dtype or torch.float32, calls.get(name))
+    for name, module in linears.items():
+        _freeze_linear(module, dtype or torch.float32, calls.get(name))
     return model
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether it is an `nn.Linear` of real numbers that computes what PyTorch's own does."""
+    if parametrize.type_before_parametrizations(module) is not nn.Linear or "forward" in vars(
+        module
+    ):
+        return False
+    weight = cast(nn.Linear, module.eval()).weight
+    return type(weight) in _torch.PLAIN and weight.is_floating_point() and weight.numel() > 0
+
+
+def _freeze_linear(module: nn.Module, least: torch.dtype, calls: list[Arguments] | None) -> None:
+    def describe(own: nn.Linear) -> tuple[list[Tensor], None]:
+        return [own.weight, torch.zeros(own.out_features) if own.bias is None else own.bias], None
+
+    weights = _torch.take_weights(module, describe, _WEIGHT_HOOKS, FrozenLinear.live_prefixes)
+    matrix = Stored(*(weight.to("cpu", torch.float32) for weight in weights))
+    module.__class__ = FrozenLinear
+    frozen = cast(FrozenLinear, module)
+    if least is torch.float32:
+        frozen.strips = [cpu.pack(matrix, gates=1)]
+    else:
+        probes = [linear_probe(matrix.weight, calls)]
+        frozen.strips, frozen.frozen_error = precision.choose([matrix], 1, least, probes)
 
 
 def _copy(model: Model) -> Model:
@@ -77,7 +112,7 @@ def _make_frozen(module: nn.Module) -> tuple[Frozen, list[Tensor]]:
     """Give `module` its frozen class, and take its weights out of it."""
     cls = parametrize.type_before_parametrizations(module)
     describe = describe_gru if isinstance(module, rnn.GRU) else describe_cell
-    weights = _torch.take_weights(module.eval(), describe, _WEIGHT_HOOKS, WEIGHT_PREFIXES)
+    weights = _torch.take_weights(module.eval(), describe, _WEIGHT_HOOKS, Frozen.live_prefixes)
     module.__class__ = _frozen_class(cls)
     frozen = cast(Frozen, module)
     frozen._update_options()
@@ -97,7 +132,7 @@ def _pack(
         module.strips = [cpu.pack(matrix) for matrix in matrices]
     else:
         probes = probes_of(options, weights[0], calls)
-        module.strips, module.frozen_error = precision.choose(matrices, least, probes)
+        module.strips, module.frozen_error = precision.choose(matrices, 3, least, probes)
 
 
 def _frozen_class(cls: type) -> type:

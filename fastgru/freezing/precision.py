@@ -1,4 +1,4 @@
-"""Chooses the dtype of each matrix, by running the frozen GRU beside its float32 form."""
+"""Chooses the dtype of each matrix, by running the frozen module beside its float32 form."""
 
 import itertools
 from collections.abc import Sequence
@@ -8,7 +8,8 @@ from torch import Tensor
 
 from fastgru import dispatch
 from fastgru.backends import cpu
-from fastgru.freezing.probes import STEPS, Probe
+from fastgru.freezing.linear import run_linear
+from fastgru.freezing.probes import STEPS, LinearProbe, Probe
 from fastgru.freezing.storage import MOST_INT8_INPUTS, Stored
 from fastgru.gru.arguments import dense_sizes
 from fastgru.gru.run import run
@@ -21,11 +22,14 @@ _FEWEST_INT8_INPUTS = 32  # fewer do not repay their rounding
 
 
 def choose(
-    matrices: Sequence[Stored], least: torch.dtype, probes: Sequence[Probe]
+    matrices: Sequence[Stored],
+    gates: int,
+    least: torch.dtype,
+    probes: Sequence[Probe | LinearProbe],
 ) -> tuple[list[Tensor], float]:
     """The strips of these float32 matrices, in as few bits as are accurate, and their error."""
-    strips, error = [cpu.pack(matrix) for matrix in matrices], 0.0
-    lowest = [_rounded(matrix, least) for matrix in matrices]
+    strips, error = [cpu.pack(matrix, gates) for matrix in matrices], 0.0
+    lowest = [_rounded(matrix, gates, least) for matrix in matrices]
     if all(rounded is None for rounded in lowest):
         return strips, error
     exact, usual = [_outputs(strips, probe) for probe in probes], _USUAL_ERRORS[least]
@@ -53,7 +57,7 @@ def choose(
     for index in sorted(range(len(matrices)), key=lambda index: -matrices[index].weight.numel()):
         if lowest[index] is None:
             continue
-        half = None if least is torch.float16 else _rounded(matrices[index], torch.float16)
+        half = None if least is torch.float16 else _rounded(matrices[index], gates, torch.float16)
         for rounded in (each for each in (lowest[index], half) if each is not None):
             trial = [*strips[:index], rounded, *strips[index + 1 :]]
             if (found := error_if_acceptable(trial)) is not None:
@@ -62,7 +66,7 @@ def choose(
     return strips, error
 
 
-def _rounded(matrix: Stored, dtype: torch.dtype) -> Tensor | None:
+def _rounded(matrix: Stored, gates: int, dtype: torch.dtype) -> Tensor | None:
     """Its strips in `dtype`, or None if that would be no faster or cannot hold the weights."""
     weight = matrix.weight
     # Float16 is widened for free, so it may start where float32 begins to crowd the cache.
@@ -71,19 +75,21 @@ def _rounded(matrix: Stored, dtype: torch.dtype) -> Tensor | None:
     if dtype is torch.int8 and not _FEWEST_INT8_INPUTS <= weight.shape[1] <= MOST_INT8_INPUTS:
         return None
     largest = torch.finfo(dtype if dtype.is_floating_point else weight.dtype).max
-    return (
-        cpu.pack(Stored.of(weight, matrix.bias, dtype)) if weight.abs().max() <= largest else None
-    )
+    fits = weight.abs().max() <= largest
+    return cpu.pack(Stored.of(weight, matrix.bias, dtype), gates) if fits else None
 
 
-def _outputs(strips: list[Tensor], probe: Probe) -> Tensor:
+def _outputs(strips: list[Tensor], probe: Probe | LinearProbe) -> Tensor:
     """All outputs, as (positions, signals, units). The calls repeat until there are enough steps.
 
     Each call starts from the state that the last one left, if that fits, so that errors build up.
     """
     outputs, state, steps = [], None, 0
     with dispatch.backend("auto"), torch.autocast("cpu", enabled=False):
+        if isinstance(probe, LinearProbe):
+            return run_linear(probe.input, strips[0], probe.outputs)
         for count, (input, hx, lengths, per_step) in enumerate(itertools.cycle(probe.calls), 1):
+            assert hx is not None
             hx = state if state is not None and state.shape == hx.shape else hx
             output, h_n = run(input, hx, strips, probe.options, lengths, per_step)
             state = output if h_n is None else h_n

@@ -1,4 +1,4 @@
-"""The input on which `freeze` checks a GRU: silence, and noise or what an example feeds it."""
+"""The input on which `freeze` checks a module: silence, and noise or what an example feeds it."""
 
 from collections.abc import Iterable, Mapping
 from functools import partial
@@ -16,6 +16,7 @@ from fastgru.gru.layout import Lengths
 from fastgru.modules import GRU, GRUCell
 
 STEPS = 256  # a check runs for at least so many, since a recurrence can amplify rounding slowly
+_LINEAR_ROWS = 32  # a linear layer needs fewer, since no error builds up
 _QUIET = 1 / 16
 
 
@@ -23,7 +24,7 @@ class Arguments(NamedTuple):
     """Those of one call, on the CPU."""
 
     input: Tensor | PackedSequence
-    hx: Tensor
+    hx: Tensor | None = None  # a linear layer has none
     lengths: Tensor | None = None
     per_step: PerStep | None = None
 
@@ -37,41 +38,64 @@ class Probe(NamedTuple):
     silent_row: int | None = None
 
 
+class LinearProbe(NamedTuple):
+    input: Tensor  # (positions, signals, features)
+    outputs: int
+    silent_row: None = None  # on silence the output is the bias, which is never rounded
+
+
 def probes_of(options: Options, weight_ih: Tensor, calls: list[Arguments] | None) -> list[Probe]:
-    """Silence, and the example's calls. Without any: noise of variance 1, and loud and quiet noise.
+    """Silence, and the example's calls. Without any, silence and noise."""
+    hidden, silence = len(weight_ih) // 3, weight_ih.new_zeros(1, weight_ih.shape[1])
+    if calls:  # an example seldom holds the pauses that real use does
+        return [_from_rest(options, hidden, silence), Probe(options, calls)]
+    return [_from_rest(options, hidden, torch.cat([silence, _noise_levels(weight_ih)]))]
+
+
+def linear_probe(weight: Tensor, calls: list[Arguments] | None) -> LinearProbe:
+    """The example's calls, or noise."""
+    if not calls:
+        return LinearProbe(_noise(_LINEAR_ROWS, _noise_levels(weight)), len(weight))
+    rows = [call.input.data.reshape(-1, 1, weight.shape[1]) for call in calls]
+    return LinearProbe(torch.cat(rows), len(weight))
+
+
+def _noise_levels(weight: Tensor) -> Tensor:
+    """The features' standard deviations in noise of variance 1, and in loud and in quiet noise.
 
     A feature that is 1,000 times as large as the others has weights that are as much smaller. So
     the loud noise lets every feature contribute equally to products of variance 1.
     """
-    features, hidden = weight_ih.shape[1], len(weight_ih) // 3
-    if calls:  # an example seldom holds the pauses that real use does
-        return [_noise(options, hidden, weight_ih.new_zeros(1, features)), Probe(options, calls)]
-    loud = (weight_ih.double().square().mean(0) * features).rsqrt().float().nan_to_num(0, 0)
-    levels = [torch.zeros_like(loud), torch.ones_like(loud), loud, loud * _QUIET]
-    return [_noise(options, hidden, torch.stack(levels))]
+    loud = (weight.double().square().mean(0) * weight.shape[1]).rsqrt().float().nan_to_num(0, 0)
+    return torch.stack([torch.ones_like(loud), loud, loud * _QUIET])
 
 
-def _noise(options: Options, hidden: int, levels: Tensor) -> Probe:
-    """A signal for each row of `levels`, the features' standard deviations. The first is silent."""
+def _noise(steps: int, levels: Tensor) -> Tensor:
+    """A signal for each row of `levels`."""
     # Unlike normal noise, uniform noise has the same bits on every processor.
     generator = torch.Generator("cpu").manual_seed(0)
-    uniform = levels.new_empty(STEPS, *levels.shape).uniform_(generator=generator)
+    uniform = levels.new_empty(steps, *levels.shape).uniform_(generator=generator)
+    return (2 * uniform - 1) * 3**0.5 * levels
+
+
+def _from_rest(options: Options, hidden: int, levels: Tensor) -> Probe:
+    """Noise of these levels, of which the first is silence, from a state of zeros."""
     state = levels.new_zeros(options.layers * (1 + options.bidirectional), len(levels), hidden)
-    calls = [Arguments((2 * uniform - 1) * 3**0.5 * levels, state)]
+    calls = [Arguments(_noise(STEPS, levels), state)]
     return Probe(options._replace(cell=False, batch_first=False), calls, len(levels), silent_row=0)
 
 
 def calls_of_example(
     model: nn.Module, names: Iterable[str], example: object
 ) -> dict[str, list[Arguments]]:
-    """The calls that each of the named GRUs gets. This alters `model`, so pass a copy."""
+    """The calls that each of the named modules gets. This alters `model`: pass a copy."""
     tensors = [leaf for leaf in _torch.leaves(example) if isinstance(leaf, Tensor)]
     if tensors and not any(tensor.any() for tensor in tensors):
         raise ValueError("example must be real input, but it holds only zeros")
     calls: dict[str, list[Arguments]] = {}
     for name in names:
         module = model.get_submodule(name)
-        base = _RecordingGRU if isinstance(module, rnn.GRU) else _RecordingCell
+        base = next(own for stock, own in _RECORDING.items() if isinstance(module, stock))
         swap_class(module, partial(with_base, base=base))
         vars(module)["_recorded"] = calls[name] = []
     model.eval()
@@ -87,14 +111,14 @@ def calls_of_example(
 
 
 def _kept(tensor: Tensor) -> Tensor:
-    """A copy for a frozen GRU to read, since the model may go on to overwrite the original."""
+    """A copy for a frozen module to read, since the model may go on to overwrite the original."""
     return tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True)
 
 
-def _record(calls: list[Arguments], arguments: Arguments, state: Tensor) -> None:
-    if not state.isfinite().all():
-        raise ValueError("on this example a GRU's state is not finite, so it cannot be checked")
-    if state.numel():
+def _record(calls: list[Arguments], arguments: Arguments, result: Tensor) -> None:
+    if not result.isfinite().all():
+        raise ValueError("on this example a layer's output is not finite, so it cannot be checked")
+    if result.numel():
         calls.append(arguments)
 
 
@@ -135,3 +159,15 @@ class _RecordingCell(GRUCell):
         start = torch.zeros_like(state) if hx is None else hx
         _record(self._recorded, Arguments(_kept(input), _kept(start)), state)
         return state
+
+
+class _RecordingLinear(nn.Linear):
+    _recorded: list[Arguments]
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = super().forward(input)
+        _record(self._recorded, Arguments(_kept(input)), output)
+        return output
+
+
+_RECORDING = {rnn.GRU: _RecordingGRU, rnn.GRUCell: _RecordingCell, nn.Linear: _RecordingLinear}

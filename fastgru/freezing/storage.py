@@ -1,4 +1,4 @@
-"""A frozen GRU's matrices: their names, the format that stores them, and the kernel's strips."""
+"""A frozen module's matrices: their names, the format that stores them, and the kernel's strips."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,15 +17,19 @@ _FORMAT_KEY = "frozen_format"
 
 
 class Slot(NamedTuple):
-    """The place of one matrix, such as `ih_l0`."""
+    """The place of one matrix."""
 
-    name: str
-    hidden: int
+    suffix: str  # what follows "weight" in PyTorch's name for it, such as "_ih_l0"
+    units: int
     inputs: int
+    gates: int = 3  # or 1, in a linear layer
+
+    def unpack(self, strips: Tensor) -> Stored:
+        return unpack(strips, self.units, self.inputs, self.gates)
 
     def keys(self, prefix: str) -> tuple[str, str, str]:
-        """Those of the fields of `Stored`. Under `nn.GRU`'s keys, it would load raw integers."""
-        weight, bias, scale = (f"{prefix}frozen_{field}_{self.name}" for field in Stored._fields)
+        """Those of the fields of `Stored`. Under its own keys, PyTorch would load raw integers."""
+        weight, bias, scale = (f"{prefix}frozen_{field}{self.suffix}" for field in Stored._fields)
         return weight, bias, scale
 
 
@@ -33,7 +37,7 @@ def save(slots: Sequence[Slot], strips: Sequence[Tensor], prefix: str) -> dict[s
     """The entries of a `state_dict`."""
     entries = {prefix + _FORMAT_KEY: torch.tensor(FORMAT)}
     for slot, matrix in zip(slots, strips, strict=True):
-        pairs = zip(slot.keys(prefix), unpack(matrix, slot.hidden, slot.inputs), strict=True)
+        pairs = zip(slot.keys(prefix), slot.unpack(matrix), strict=True)
         entries |= {key: tensor for key, tensor in pairs if tensor is not None}
     return entries
 
@@ -47,7 +51,7 @@ def load(slots: Sequence[Slot], entries: dict[str, Tensor], prefix: str) -> list
             f"these weights are frozen in format {int(version)}, and this release of fastgru "
             f"reads format {FORMAT}"
         )
-    return [cpu.pack(_take(slot, entries, prefix)) for slot in slots]
+    return [cpu.pack(_take(slot, entries, prefix), slot.gates) for slot in slots]
 
 
 def _take(slot: Slot, entries: dict[str, Tensor], prefix: str) -> Stored:
@@ -62,7 +66,7 @@ def _take(slot: Slot, entries: dict[str, Tensor], prefix: str) -> Stored:
             )
         return found.detach().cpu()
 
-    (weight_key, bias_key, scale_key), outputs = slot.keys(prefix), 3 * slot.hidden
+    (weight_key, bias_key, scale_key), outputs = slot.keys(prefix), slot.gates * slot.units
     weight = tensor(weight_key, (outputs, slot.inputs), *DTYPES)
     bias = tensor(bias_key, (outputs,), torch.float32)
     if weight.itemsize == 2 and not weight.isfinite().all():

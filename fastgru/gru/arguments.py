@@ -147,15 +147,17 @@ def check_frozen(x: Tensor, hx: Tensor | None, sizes: FrozenSizes) -> "Autocast 
     """Stands for the checks against live weights. Autocast's tensors are taken as float32."""
     given = (x,) if hx is None else (x, hx)
     if devices := [tensor.device for tensor in given if tensor.device.type != "cpu"]:
-        raise RuntimeError(f"a frozen GRU runs on the CPU alone, but a tensor is on {devices[0]}")
+        raise RuntimeError(
+            f"a frozen module runs on the CPU alone, but a tensor is on {devices[0]}"
+        )
     if x.shape[-1] != sizes.input_size:
         raise RuntimeError(
-            f"the input has {x.shape[-1]} features, but the GRU takes {sizes.input_size}"
+            f"the input has {x.shape[-1]} features, but the module takes {sizes.input_size}"
         )
     if autocast_dtypes(x, hx, ()):
         return Autocast(torch.float32, torch.float32, torch.float32)
     if dtypes := [tensor.dtype for tensor in given if tensor.dtype is not torch.float32]:
-        raise ValueError(f"a frozen GRU takes its input and state in float32, got {dtypes[0]}")
+        raise ValueError(f"a frozen module takes its input and state in float32, got {dtypes[0]}")
     return None
 
 
@@ -163,7 +165,7 @@ def refuse_gradients(tensors: Sequence[Tensor | None]) -> None:
     wanted = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
     if wanted or _torch.obstacle(tensors) == _torch.BEYOND_FIRST_ORDER:
         raise RuntimeError(
-            "a frozen GRU has no gradients, but this call needs one; run it under "
+            "a frozen module has no gradients, but this call needs one; run it under "
             "torch.no_grad() or torch.inference_mode(), or detach its input"
         )
 

@@ -1,4 +1,4 @@
-"""The extension, built for Windows and macOS by the compiler that `pip install` uses there."""
+"""The extension and the C library, built for Windows and macOS by `pip install`'s compiler."""
 
 import os
 import re
@@ -31,9 +31,26 @@ def build(folder, **settings):
     defines = [f"-D{name}={value}" for name, value in settings.items()]
     defines += [f"-DPython_EXECUTABLE={sys.executable}", "-GNinja"]
     run("cmake", "-S", ROOT / "csrc", "-B", folder, *defines)
-    run("cmake", "--build", folder)
+    run("cmake", "--build", folder, "--target", "_cpu", "fastgru", "fastgru_shared")
     [extension] = folder.glob("_cpu.*")
     return extension
+
+
+def link_c_test(folder, target):
+    compiler = [
+        sys.executable,
+        "-m",
+        "ziglang",
+        "c++",
+        "-target",
+        target,
+        "-std=c++20",
+        "-O2",
+        "-s",
+    ]
+    sources = [ROOT / "tests/c/c_test.cpp", folder / "c/libfastgru.a"]
+    run(*compiler, f"-I{ROOT}/csrc/include", *sources, "-o", folder / "c_test.exe")
+    return folder / "c_test.exe"
 
 
 def test_the_windows_build_agrees_with_float64_under_wine(source, tmp_path):
@@ -64,6 +81,11 @@ def test_the_windows_build_agrees_with_float64_under_wine(source, tmp_path):
     for name in cpu.extension.instruction_sets():
         assert re.search(rf"test_scan\[{name}-2-.* PASSED", report)
 
+    c_test = link_c_test(tmp_path / "build", "x86_64-windows-gnu")
+    assert run("wine", c_test, "50", env=environment) == "passed\n"
+    load = "import ctypes; ctypes.CDLL('./libfastgru.dll').fastgru_gru_destroy(None)"
+    run("wine", python / "python.exe", "-c", load, cwd=tmp_path / "build/c", env=environment)
+
 
 def test_the_macos_build_links(tmp_path):
     python = python_for("osx-arm64", tmp_path / "python", "--no-deps")
@@ -75,6 +97,11 @@ def test_the_macos_build_links(tmp_path):
         # On a Mac, Python's symbols stay open until the import. Here none may.
         CMAKE_CXX_STANDARD_LIBRARIES=python / f"lib/libpython{PYTHON}.dylib",
     )
-    binary = extension.read_bytes()
-    assert binary.startswith(bytes.fromhex("cffaedfe0c000001"))  # Mach-O for 64-bit Arm
-    assert b"_PyInit__cpu" in binary
+    for path, symbol in {
+        extension: b"_PyInit__cpu",
+        tmp_path / "build/c/libfastgru.dylib": b"_fastgru_gru_run",
+        link_c_test(tmp_path / "build", "aarch64-macos"): b"FASTGRU_MAX_ROWS",
+    }.items():
+        binary = path.read_bytes()
+        assert binary.startswith(bytes.fromhex("cffaedfe0c000001"))  # Mach-O for 64-bit Arm
+        assert symbol in binary

@@ -1,10 +1,11 @@
-"""A frozen GRU in plain tensor operations, for where the C++ kernel cannot run."""
+"""A frozen GRU and linear layer in plain tensor operations, for where the C++ kernel cannot run."""
 
 import contextlib
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fastgru import _torch
 from fastgru.backends.cpu.strips import LARGEST_BYTE, unpack
@@ -18,9 +19,27 @@ def rounded_to_bytes(rows: Tensor) -> Tensor:
     return (rows * scale.reciprocal()).clamp(-LARGEST_BYTE, LARGEST_BYTE).round() * scale
 
 
-def _weight_and_bias(strips: Tensor, hidden: int, inputs: int) -> tuple[Tensor, Tensor]:
-    stored = unpack(strips, hidden, inputs)
+def _weight_and_bias(strips: Tensor, *sizes: int) -> tuple[Tensor, Tensor]:
+    stored = unpack(strips, *sizes)
     return stored.dequantized(), stored.bias
+
+
+def _in_float32() -> contextlib.AbstractContextManager[object]:
+    if _torch.any_autocast():
+        return torch.autocast("cpu", enabled=False)
+    return contextlib.nullcontext()
+
+
+def _refuse_tracing() -> None:
+    if torch.jit.is_tracing():
+        raise RuntimeError("a frozen module cannot be traced; use torch.export, or the original")
+
+
+def linear(x: Tensor, strips: Tensor, outputs: int) -> Tensor:
+    _refuse_tracing()
+    weight, bias = _torch.constant_when_exported(_weight_and_bias, strips, outputs, x.shape[-1], 1)
+    with _in_float32():
+        return F.linear(rounded_to_bytes(x) if strips.dtype is torch.int8 else x, weight, bias)
 
 
 def stack(
@@ -32,8 +51,7 @@ def stack(
     multipliers: Multipliers,
 ) -> tuple[Tensor, Tensor | None]:
     """What `Stack.forward` returns, given the strips of each layer and direction."""
-    if torch.jit.is_tracing():
-        raise RuntimeError("a frozen GRU cannot be traced; use torch.export, or trace the original")
+    _refuse_tracing()
     plain, roundings = [], []
     for ih, hh, inputs in zip(weights[::2], weights[1::2], call.input_sizes, strict=True):
         w_ih, b_ih = _torch.constant_when_exported(_weight_and_bias, ih, call.hidden, inputs)
@@ -50,9 +68,7 @@ def stack(
         and layout.reset is None
         and all(strips.dtype is not torch.int8 for strips in weights)
     )
-    with (
-        torch.autocast("cpu", enabled=False) if _torch.any_autocast() else contextlib.nullcontext()
-    ):
+    with _in_float32():
         if not fits_stock or _torch.in_transform():
             call = call._replace(bias=True)
             return reference.stack(call, x, h0, plain, layout, multipliers, roundings)

@@ -27,6 +27,10 @@ def programs(tmp_path_factory):
     for name in ("neon_driver", "core_test"):
         sources = [HERE / f"{name}.cpp", *folder.glob("*.o")]
         subprocess.run([*compiler, *sources, "-o", name], check=True, cwd=folder)
+    sources = [HERE.parents[1] / "c/c_test.cpp", *csrc.glob("c/*.cpp"), *folder.glob("*.o")]
+    subprocess.run(
+        [*compiler, f"-I{csrc}/include", *sources, "-o", "c_test"], check=True, cwd=folder
+    )
     return folder
 
 
@@ -41,6 +45,11 @@ def drive(programs, numbers, tensors, processor="max"):
 def test_the_core_passes_its_own_test(programs):
     done = subprocess.run([EMULATOR, programs / "core_test"], capture_output=True, text=True)
     assert (done.returncode, done.stdout, done.stderr) == (0, "neon passed\n", "")
+
+
+def test_the_c_interface_passes_its_own_test(programs):
+    done = subprocess.run([EMULATOR, programs / "c_test", "8"], capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "passed\n", "")
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 70, 33), (9, 13, 5, 3), (5, 23, 31, 50), (3, 2, 9, 250)])
