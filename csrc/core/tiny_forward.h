@@ -5,7 +5,7 @@
 
 namespace fastgru::FASTGRU_ISA {
 
-constexpr Index kTinyRows = 2;
+constexpr Index kTinyPositions = 4;  // no more than these do not repay the scan's planning
 constexpr Index kTinyCachedWeights = 8 << 10;  // floats that stay in the first-level cache
 constexpr Index kTinyLiveSteps = 8;            // fewer do not repay packing live weights
 
@@ -39,13 +39,17 @@ FASTGRU_INLINE void scan_tiny_row(const Gru& gru, const Input& input, const Forw
 // With frozen weights, what holds for one call holds for any with fewer steps or rows.
 FASTGRU_INLINE bool suits_tiny_steps(const Gru& gru, const Input& input, const Forward& io) {
   const Schedule& schedule = input.schedule;
-  if (schedule.batch > kTinyRows || schedule.lengths) return false;
+  if (gru.features > kTinyHidden || schedule.lengths || schedule.steps == 0) return false;
   if (input.decay || input.hold[0] || input.recurrent_mask || input.dropout_mask) return false;
   if (!input.x.first.plain() || !io.h0.first.plain() || !io.h_n.first.plain()) return false;
-  if (schedule.steps < (gru.weights->hidden.frozen.data ? 1 : kTinyLiveSteps)) return false;
-  // The scan reads W_ih once for many steps, which is better if it crowds W_hh out of the cache.
-  return 8 * gru.features <= gru.hidden ||
-         3 * round_up(gru.hidden, kLanes) * (gru.features + gru.hidden) <= kTinyCachedWeights;
+  const bool frozen = gru.weights->hidden.frozen.data;
+  if (!frozen && schedule.steps < kTinyLiveSteps) return false;
+  // The scan reads W_ih once for many steps, and W_hh once for all rows. That wins if the weights
+  // overflow the cache. With one vector of units, it also hides a second row in the first's
+  // latency.
+  if (3 * round_up(gru.hidden, kLanes) * (gru.features + gru.hidden) > kTinyCachedWeights)
+    return schedule.batch == 1 && (schedule.steps == 1 || 8 * gru.features <= gru.hidden);
+  return schedule.batch <= (gru.hidden > kLanes ? 2 : 1) || schedule.capacity() <= kTinyPositions;
 }
 
 // Packs live weights, and shares the directions and rows among threads.

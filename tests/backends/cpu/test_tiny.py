@@ -1,4 +1,4 @@
-"""The kernels for tiny layers on one or two rows, beside float64 and beside the scan."""
+"""The kernels for tiny layers on a few rows, beside float64 and beside the scan."""
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ from tests.oracle import Case, assert_close, check_gru, pair
 HIDDEN_SIZES = [1, 2, 7, 8, 11, 16, 19, 24, 29, 32, 36, 42, 46, 48, 53, 57, 64]
 REGIMES = {
     "stacked, both ways": Case(9, 2, 3, 13, layers=3, bidirectional=True, batch_first=True),
-    "rows and directions apart": Case(90, 2, 5, 41, bidirectional=True),
+    "rows and directions apart": Case(90, 2, 5, 37, bidirectional=True),
     "resets": Case(30, 2, 40, 21, layers=2, reset=True),
     "no bias or state": Case(8, 1, 9, 30, bias=False, state=False),
     "sliced": Case(9, 2, 6, 17, strides="sliced"),
