@@ -83,14 +83,11 @@ FASTGRU_INLINE void store(float* target, Floats values, Index count) {
 }
 
 // For values that are about to be read again: a load has to wait for a masked store to finish,
-// but takes its value straight from a plain one.
+// but takes its value straight from a store of one float.
 FASTGRU_INLINE void store_for_reading(float* target, Floats values, Index count) {
   if (count >= kLanes) return store(target, values);
-  float lanes[kLanes];
-  store(lanes, values);
-  Index at = 0;
-  UNROLLED_FOR (int width = kLanes / 2; width > 0; width /= 2)
-    if (count & width) __builtin_memcpy(target + at, lanes + at, 4 * width), at += width;
+  UNROLLED_FOR (int lane = 0; lane < kLanes - 1; ++lane)
+    if (lane < count) target[lane] = values[lane];
 }
 
 FASTGRU_INLINE Floats widen(Shorts halves, Type type) {
