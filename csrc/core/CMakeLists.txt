@@ -13,7 +13,7 @@ function(compile_like_the_core target)
   target_compile_options(${target} PRIVATE -O2 -fno-fast-math)
 endfunction()
 
-add_library(fastgru_common OBJECT gru.cpp processor.cpp threads.cpp)
+add_library(fastgru_common OBJECT frozen.cpp gru.cpp processor.cpp threads.cpp)
 if(NOT FASTGRU_INFERENCE_ONLY)
   target_sources(fastgru_common PRIVATE losses.cpp memory_pool.cpp)
 endif()

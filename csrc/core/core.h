@@ -7,6 +7,7 @@
 #include <span>
 
 #include "float_mode.h"
+#include "packed.h"
 #include "threads.h"
 
 namespace fastgru {
@@ -24,27 +25,6 @@ struct InstructionSet {
 // Those that this processor runs, the best first.
 std::span<const InstructionSet> instruction_sets();
 
-enum class Format { float32, bfloat16, float16, int8 };  // a Type, or int8
-enum StripHeader { kStripBias, kStripScale, kStripSum, kStripHeaders };
-
-// A packed weight matrix: a strip for each vector of units and then each gate. A strip has its
-// header, of which floats have only the bias, and then a line for each input. In int8 a line has
-// four inputs, and a lane holds one unit's weights for them.
-struct Strips {
-  const void* data = nullptr;
-  Format format = Format::float32;
-
-  static FASTGRU_INLINE Index per_lane(Format format) {
-    return format == Format::float32 ? 1 : format == Format::int8 ? 4 : 2;
-  }
-  // The length of one strip.
-  static FASTGRU_INLINE Index vectors(Format format, Index inputs) {
-    return (format == Format::int8 ? kStripHeaders : 1) + ceil_div(inputs, per_lane(format));
-  }
-  // The K of a float32 product that would take as much time and memory.
-  FASTGRU_INLINE Index cost(Index inputs) const { return ceil_div(inputs, per_lane(format)); }
-};
-
 // A dense matrix of (gates * hidden, inputs) as PyTorch lays it out, with an optional bias for each
 // row. In int8 each row has a scale too, and no value is -128.
 struct StoredMatrix {
@@ -55,7 +35,8 @@ struct StoredMatrix {
   Index gates = 3;  // 1 for a linear layer, whose outputs are then `hidden`
 };
 
-// Packs a matrix for `set` alone, into `packed_bytes` of memory.
+// Packs a matrix for `set` alone, into `packed_bytes` of memory. Both read the values, since a
+// matrix with enough blocks of zeros is packed without them.
 Index packed_bytes(const InstructionSet& set, const StoredMatrix& matrix);
 Strips pack(const InstructionSet& set, const StoredMatrix& matrix, void* memory);
 

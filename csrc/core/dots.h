@@ -97,17 +97,29 @@ FASTGRU_INLINE Bits add_byte_products_natively(Bits sums, Bits inputs, Bits weig
   return sums;
 }
 
+#if defined(__AVX2__)
+// x86 multiplies unsigned by signed bytes, and adds pairs of products in 16 bits, with saturation.
+// No magnitude is above 127, so any two products fit.
+FASTGRU_INLINE Bits add_magnitude_products(Bits sums, Bits magnitudes, Bits weights) {
+#if defined(__AVX512F__)
+  const __m512i pairs = _mm512_maddubs_epi16((__m512i)magnitudes, (__m512i)weights);
+  return sums + (Bits)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+#else
+  const __m256i pairs = _mm256_maddubs_epi16((__m256i)magnitudes, (__m256i)weights);
+  return sums + (Bits)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+#endif
+}
+#endif
+
 // Both are signed and at least -127, so that two products fit in 16 bits and nothing saturates.
 FASTGRU_INLINE Bits add_byte_products(Bits sums, Bits inputs, Bits weights) {
 #if defined(__AVX512F__)
   const __m512i x = (__m512i)inputs, w = (__m512i)weights;
   const __m512i signed_weights = _mm512_mask_sub_epi8(w, _mm512_movepi8_mask(x), __m512i{}, w);
-  const __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8(x), signed_weights);
-  return sums + (Bits)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+  return add_magnitude_products(sums, (Bits)_mm512_abs_epi8(x), (Bits)signed_weights);
 #elif defined(__AVX2__)
   const __m256i x = (__m256i)inputs, w = (__m256i)weights;
-  const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(x), _mm256_sign_epi8(w, x));
-  return sums + (Bits)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+  return add_magnitude_products(sums, (Bits)_mm256_abs_epi8(x), (Bits)_mm256_sign_epi8(w, x));
 #else
   using Halves = std::int16_t __attribute__((vector_size(4 * kLanes)));
   const auto low = [](Bits bytes) INLINE_LAMBDA { return (Halves)(bytes << 8) >> 8; };

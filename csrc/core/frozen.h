@@ -2,16 +2,31 @@
 // the tile, so a row's result is the same to the bit with any batch mates and threads.
 #pragma once
 
+#include "bytes.h"
 #include "product.h"
-#include "strips.h"
+#include "sparse.h"
 
 namespace fastgru::FASTGRU_ISA {
 
-// Memory for rows that are rounded to pairs of bfloat16, or to bytes behind their scale.
+// Calls body.operator()<Dots, sparse>() with the arithmetic that suits these weights.
+template <class Body>
+FASTGRU_INLINE void with_dots(const Strips& weights, const InstructionSet& set, const Body& body) {
+  const auto call = [&]<class Dots, class SparseDots = Dots>(Dots, SparseDots = {}) INLINE_LAMBDA {
+    if (weights.sparse) return body.template operator()<SparseDots, true>();
+    body.template operator()<Dots, false>();
+  };
+  if (weights.format == Format::float32) return call(FloatDots<Type::float32>());
+  if (weights.format == Format::bfloat16) return call(FloatDots<Type::bfloat16>());
+  if (weights.format == Format::float16) return call(FloatDots<Type::float16>());
+  if (kHasByteDots && set.int8_dots) return call(ByteDots<kHasByteDots>());
+  call(DenseByteDots(), ByteDots<false>());
+}
+
+// Memory for rows that are rounded to pairs of bfloat16 or to bytes, or padded for sparse strips.
 class RoundedRows {
  public:
   RoundedRows(Arena& memory, Index most_rows, Index most_inputs)
-      : stride_((round_up(words(most_inputs, true), kLanes) + kLanes) | kLanes),  // an odd one
+      : stride_((round_up(most_inputs, kLanes) + 2 * kLanes) | kLanes),  // an odd one
         rows_(memory.take<float>(most_rows * stride_)),
         pointers_(memory.take<const float*>(most_rows)) {}
 
@@ -23,9 +38,14 @@ class RoundedRows {
   // The rows as `multiply_frozen` reads them.
   const float* const* for_frozen(const Strips& weights, const InstructionSet& set,
                                  const float* const* rows, Index count, Index inputs) const {
-    if (weights.format != Format::int8) return rows;
-    for (Index i = 0; i < count; ++i)
-      quantize(rows[i], inputs, set.int8_dots && kByteDotsAreUnsigned, place(i));
+    if (weights.format != Format::int8 && !weights.sparse) return rows;
+    with_dots(weights, set, [&]<class Dots, bool>() INLINE_LAMBDA {
+      for (Index i = 0; i < count; ++i)
+        if constexpr (Dots::kFormat == Format::int8)
+          quantize<Dots>(rows[i], inputs, place(i));
+        else
+          pad_for_sparse(rows[i], inputs, place(i));
+    });
     return pointers_;
   }
 
@@ -82,18 +102,29 @@ FASTGRU_INLINE void multiply_dense(StripProduct p, Index rows, const StripList& 
     list.for_runs<kTileVectors>(multiply_run);
 }
 
+template <class Dots>
+FASTGRU_INLINE void multiply_sparse(const Strips& weights, StripProduct p, Index rows,
+                                    const StripList& list) {
+  constexpr int kRows = 3, kStrips = 12;  // so many strips stay in cache while the rows pass
+  list.for_runs<kStrips>([&](const Strip* first, Index strips) INLINE_LAMBDA {
+    p.strips = first;
+    Index row = 0;
+    for (; row + kRows <= rows; row += kRows) multiply_blocks<Dots, kRows>(weights, p, strips, row);
+    for (; row < rows; ++row) multiply_blocks<Dots, 1>(weights, p, strips, row);
+  });
+}
+
 // The list must fill whole tiles.
 __attribute__((noinline)) inline void multiply_frozen(const Strips& weights,
                                                       const InstructionSet& set,
                                                       const StripProduct& p, Index rows,
                                                       const StripList& list) {
-  const auto multiply = [&]<class Dots>(Dots)
-                            INLINE_LAMBDA { multiply_dense<Dots>(p, rows, list); };
-  if (weights.format == Format::float32) return multiply(FloatDots<Type::float32>());
-  if (weights.format == Format::bfloat16) return multiply(FloatDots<Type::bfloat16>());
-  if (weights.format == Format::float16) return multiply(FloatDots<Type::float16>());
-  if (kHasByteDots && set.int8_dots) return multiply(ByteDots<kHasByteDots>());
-  multiply(ByteDots<false>());
+  with_dots(weights, set, [&]<class Dots, bool sparse>() INLINE_LAMBDA {
+    if constexpr (sparse)
+      multiply_sparse<Dots>(weights, p, rows, list);
+    else
+      multiply_dense<Dots>(p, rows, list);
+  });
 }
 
 }  // namespace fastgru::FASTGRU_ISA

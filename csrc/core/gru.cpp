@@ -1,4 +1,4 @@
-// A stack of layers, run one after the other, and the frozen weights' entry points.
+// A stack of layers, run one after the other.
 #include <algorithm>
 #include <numeric>
 
@@ -58,22 +58,6 @@ void Schedule::rank_rows(const Index* row_lengths, Index* tables) {
     firsts[step + 1] = firsts[step] + count;
   }
   order = rows, lengths = sorted, starts = firsts;
-}
-
-Index packed_bytes(const InstructionSet& set, const StoredMatrix& matrix) {
-  const Index rows = matrix.gates * round_up(matrix.hidden, set.lanes);
-  return rows * Strips::vectors(matrix.format, matrix.inputs) * sizeof(float);
-}
-
-Strips pack(const InstructionSet& set, const StoredMatrix& matrix, void* memory) {
-  set.kernels->pack(matrix, static_cast<float*>(memory));
-  return {memory, matrix.format};
-}
-
-Index linear_forward(const FrozenLinear& layer, const Matrix& x, float* output, Threads threads,
-                     void* workspace) {
-  const ScopedFloatMode mode(kFlushingMode);
-  return layer.set.kernels->linear_forward(layer, x, output, threads, Arena(workspace));
 }
 
 Index saved_floats(const Gru& gru, const Input& input) {

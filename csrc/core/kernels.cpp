@@ -6,11 +6,12 @@
 
 namespace fastgru::FASTGRU_ISA {
 
-extern const Kernels kernels = {
-    kLanes,         pack_stored,  linear_forward, layer_forward, tiny_kernel,
+extern const Kernels kernels = {kLanes,         linear_forward, layer_forward,
+                                tiny_kernel,
 #ifndef FASTGRU_INFERENCE_ONLY
-    layer_backward, loss_forward, loss_backward,  linear_loss
+                                layer_backward, loss_forward,   loss_backward,
+                                linear_loss
 #endif
 };
 
-}
+}  // namespace fastgru::FASTGRU_ISA

@@ -78,7 +78,6 @@ struct Layer : Gru, Input {
 // `scales` has each row's factor in the gradient. `linear_loss` takes live rows only.
 struct Kernels {
   Index lanes;
-  void (*pack)(const StoredMatrix&, float* strips);
   Index (*linear_forward)(const FrozenLinear&, const Matrix&, float* output, Threads, Arena);
   Index (*layer_forward)(const Gru&, const Input&, const Forward&, Threads, Arena);
   TinyStep::Kernel (*tiny_kernel)(const Gru&);  // null unless the layer is tiny

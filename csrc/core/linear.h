@@ -44,12 +44,12 @@ class LinearWorker {
 
   void multiply(const float* const* rows, Index count, Range units, float* out,
                 Index stride) const {
+    const auto places = StripPlaces::of(layer_.weights, layer_.inputs);
     for (Index unit = units.begin; unit < units.end;) {
       Strip list[kListed];
       Index listed = 0;
       for (; listed < kListed && unit < units.end; unit += kLanes)
-        list[listed++] = {frozen_strip(layer_.weights, layer_.inputs, unit / kLanes),
-                          out + unit - units.begin};
+        list[listed++] = {places[unit / kLanes], out + unit - units.begin};
       multiply_frozen(layer_.weights, layer_.set, {rows, layer_.inputs, stride}, count,
                       {list, fill_tiles(list, listed)});
     }

@@ -86,18 +86,21 @@ class Projector {
   // of units come first, so that the others overwrite what they spill into the next row.
   Strip* list_strips(Range gates, Strip* const list) const {
     const Strips& frozen = linear_->frozen;
-    const Index vectors = ceil_div(units_.size(), kLanes);
-    const Index floats = kLanes * (1 + words(inputs_, layer_.paired()));
+    const StripPlaces places =
+        frozen.data
+            ? StripPlaces::of(frozen, inputs_)
+            : StripPlaces{packed_, in_place_ ? 0 : kLanes * (1 + words(inputs_, layer_.paired()))};
+    const Range units = units_;  // copies, which the stores below cannot be suspected of changing
+    const Planes planes = sums;
+    const Index vectors = ceil_div(units.size(), kLanes), hidden = layer_.hidden;
+    const Index first = frozen.data ? units.begin / kLanes : 0;
     Index count = 0;
     for (Index i = 0; i < vectors; ++i) {
-      const Index vector = i ? i - 1 : vectors - 1, unit = units_.begin + vector * kLanes;
-      for (Index gate = gates.begin; gate < gates.end; ++gate, ++count) {
-        const Index place = in_place_ ? 0 : kept_ ? 3 * vector + gate : count % kTileVectors;
-        float* const data = frozen.data ? frozen_strip(frozen, inputs_, unit / kLanes * 3 + gate)
-                                        : packed_ + place * floats;
-        list[count] = {data, sums[gate] + vector * kLanes, gate * layer_.hidden + unit,
-                       min(kLanes, units_.end - unit)};
-      }
+      const Index vector = i ? i - 1 : vectors - 1, unit = units.begin + vector * kLanes;
+      for (Index gate = gates.begin; gate < gates.end; ++gate, ++count)
+        list[count] = {places[kept_ ? 3 * (first + vector) + gate : count % kTileVectors],
+                       planes[gate] + vector * kLanes, gate * hidden + unit,
+                       min(kLanes, units.end - unit)};
     }
     return in_place_ ? list + count : fill_tiles(list, count);
   }

@@ -1,12 +1,11 @@
-// A GRU's weights as `Strips`: how they are packed, and multiplied by rows. Live and frozen weights
-// differ only in when they are packed.
+// A GRU's weights as `Strips`: how live ones are packed, and how dense ones are multiplied by rows.
 #pragma once
 
 #include "panel.h"
 
 namespace fastgru::FASTGRU_ISA {
 
-// Packs `width` rows of live or float32 weights, from `first` on. They are at most a vector.
+// Packs `width` rows of live weights, from `first` on. They are at most a vector.
 __attribute__((noinline)) inline void pack_strip(const Linear& linear, Index first, Index width,
                                                  bool paired, float* strip) {
   store(strip, linear.bias.data ? load(linear.bias, first, width) : Floats{});
@@ -16,46 +15,18 @@ __attribute__((noinline)) inline void pack_strip(const Linear& linear, Index fir
   });
 }
 
-// The same for stored weights of 8 or 16 bits, `together` of which lie side by side in a line.
-template <class Value, int together>
-void pack_narrow_strip(const StoredMatrix& matrix, Index first, Index width, float* strip) {
-  constexpr bool is_int8 = sizeof(Value) == 1;
-  Value* const lines = reinterpret_cast<Value*>(strip + (is_int8 ? kStripHeaders : 1) * kLanes);
-  __builtin_memset(strip, 0, Strips::vectors(matrix.format, matrix.inputs) * sizeof(Floats));
-  Ints sums = {};
-  for (Index lane = 0; lane < width; ++lane) {
-    const Value* const row =
-        static_cast<const Value*>(matrix.values) + (first + lane) * matrix.inputs;
-    for (Index k = 0; k < matrix.inputs; ++k) {
-      lines[(k / together * kLanes + lane) * together + k % together] = row[k];
-      if (is_int8) sums[lane] += row[k];
-    }
+// Where the strips of a matrix start, by their number.
+struct StripPlaces {
+  float* first;
+  Index stride;
+
+  static FASTGRU_INLINE StripPlaces of(const Strips& weights, Index inputs) {
+    if (weights.sparse)
+      return {(float*)weights.data + kLanes, Strips::headers(weights.format) * kLanes};
+    return {(float*)weights.data, Strips::vectors(weights.format, inputs) * kLanes};
   }
-  if (matrix.bias) store(strip + kStripBias * kLanes, load(matrix.bias + first, width));
-  if (!is_int8) return;
-  store(strip + kStripScale * kLanes, load(matrix.scale + first, width));
-  store(strip + kStripSum * kLanes, (Floats)sums);
-}
-
-inline void pack_stored(const StoredMatrix& matrix, float* strip) {
-  const auto [values, format, hidden, inputs, bias, scale, gates] = matrix;
-  const Linear linear = {dense(const_cast<void*>(values), gates * hidden, inputs),
-                         {const_cast<float*>(bias)}};
-  for (Index unit = 0; unit < hidden; unit += kLanes)
-    for (Index gate = 0; gate < gates; ++gate, strip += Strips::vectors(format, inputs) * kLanes) {
-      const Index first = gate * hidden + unit, width = min(kLanes, hidden - unit);
-      if (format == Format::float32)
-        pack_strip(linear, first, width, false, strip);
-      else if (format == Format::int8)
-        pack_narrow_strip<std::int8_t, 4>(matrix, first, width, strip);
-      else
-        pack_narrow_strip<std::uint16_t, 1>(matrix, first, width, strip);
-    }
-}
-
-FASTGRU_INLINE float* frozen_strip(const Strips& weights, Index inputs, Index number) {
-  return (float*)weights.data + number * Strips::vectors(weights.format, inputs) * kLanes;
-}
+  FASTGRU_INLINE float* operator[](Index number) const { return first + number * stride; }
+};
 
 // A strip, where its sums go, and which rows of the weight matrix it holds.
 struct Strip {

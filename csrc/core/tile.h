@@ -15,6 +15,7 @@ FASTGRU_INLINE Floats header(const float* strip, StripHeader line) {
 template <Type type, bool paired = false>
 struct FloatDots {
   using Sums = Floats;
+  static constexpr Format kFormat = Format(type);
   static constexpr int kRows = kTileRows, kHeaders = 1;
 
   static FASTGRU_INLINE Index steps(Index inputs) { return words(inputs, paired); }
@@ -30,53 +31,6 @@ struct FloatDots {
     return sums + header(strip, kStripBias);
   }
 };
-
-// Rows that `quantize` made, times int8 weights.
-template <bool native>
-struct ByteDots {
-  using Sums = Bits;
-  static constexpr int kRows = native ? kTileRows : kTileRows * 3 / 4;  // leaves room for the rest
-  static constexpr int kHeaders = kStripHeaders;
-
-  static FASTGRU_INLINE Index steps(Index inputs) { return ceil_div(inputs, 4); }
-  static FASTGRU_INLINE Bits weights(const float* lines, Index at) {
-    return (Bits)load(lines + at);
-  }
-  static FASTGRU_INLINE Bits input(const float* row, Index at) {
-    std::uint32_t bytes;
-    __builtin_memcpy(&bytes, row + at, sizeof bytes);
-    return bytes + Bits{};
-  }
-  static FASTGRU_INLINE Sums add(Sums sums, Bits x, Bits w) {
-    return native ? add_byte_products_natively(sums, x, w) : add_byte_products(sums, x, w);
-  }
-  static FASTGRU_INLINE Floats finish(Sums sums, const float* strip, const float* row) {
-    if (native && kByteDotsAreUnsigned) sums -= (Bits)header(strip, kStripSum) << 7;
-    return __builtin_convertvector((Ints)sums, Floats) * (header(strip, kStripScale) * row[-1]) +
-           header(strip, kStripBias);
-  }
-};
-
-// Writes a row as bytes of at most 127 times a scale, which goes before them. A NaN makes the scale
-// NaN, and an infinity counts as the largest scale.
-inline void quantize(const float* row, Index depth, bool is_unsigned, float* target) {
-  const auto larger = [](Floats a, Floats b) INLINE_LAMBDA {  // by their bits, where NaN is largest
-    return (Floats)((Ints)a > (Ints)b ? (Ints)a : (Ints)b);
-  };
-  Floats sizes = {};
-  for_vectors(depth, [&](Index k, Index count) INLINE_LAMBDA {
-    sizes = larger(sizes, (Floats)((Bits)load(row + k, count) & 0x7fffffff));
-  });
-  const Floats peak = at_most(at_least(splat(fold(sizes, larger)), splat(1e-30f)), splat(1e30f));
-  const float scale = peak[0] / 127;
-  const Floats inverse = splat(1 / scale);
-  const Floats rounder = splat(is_unsigned ? 0x1.8p23f + 128 : 0x1.8p23f);  // leaves the low bits
-  target[-1] = scale;
-  for_vectors(depth, [&](Index k, Index count) INLINE_LAMBDA {
-    const Floats value = at_most(at_least(load(row + k, count) * inverse, splat(-127)), splat(127));
-    store_low_bytes(reinterpret_cast<char*>(target) + k, (Bits)(value + rounder));
-  });
-}
 
 // How many partial sums a tile keeps, so that a multiply need not wait for the one before.
 constexpr int partial_sums(int rows, int vectors) {

@@ -114,7 +114,7 @@ inline TinyStep::Kernel tiny_kernel(const Gru& gru) {
     return nullptr;
   for (Index direction = 0; direction < gru.directions; ++direction)
     for (const Linear* linear : {&gru.weights[direction].input, &gru.weights[direction].hidden})
-      if (linear->frozen.format == Format::int8) return nullptr;
+      if (linear->frozen.format == Format::int8 || linear->frozen.sparse) return nullptr;
   if constexpr (kTinyVectors * kLanes < kTinyHidden)
     if (gru.hidden > kTinyVectors * kLanes) return tiny_step<0>;
   static constexpr TinyStep::Kernel kKernels[kTinyVectors] = {tiny_step<1>, tiny_step<2>,

@@ -69,24 +69,39 @@ void stack_backward(const Gru& options, nb::handle x, nb::handle weights, nb::ha
   run(backward, call.gru, call.input, io, from_pool(threads));
 }
 
-// Fills `result` with the strips of a matrix.
-void pack_strips(nb::handle weights, nb::handle biases, nb::handle scales, nb::handle result,
-                 Index gates) {
+StoredMatrix read_stored(const Tensor& weight, Index gates) {
   if (gates != 1 && gates != 3) throw std::invalid_argument("a matrix has 1 or 3 gates");
-  const Tensor weight(weights, "the weight"), scale(scales, "the scale"), out(result, "the strips");
   const Index hidden = weight.size(0) / gates, inputs = weight.size(1);
-  const StoredMatrix matrix = {
-      .values = weight.shaped({gates * hidden, inputs}).dense().address(),
-      .format = weight.format(),
-      .hidden = hidden,
-      .inputs = inputs,
-      .bias = Tensor(biases, "the bias").required().shaped({gates * hidden}).data<float>(),
-      .scale = scale.shaped({gates * hidden}).data<float>(),
-      .gates = gates};
+  return {.values = weight.shaped({gates * hidden, inputs}).dense().address(),
+          .format = weight.format(),
+          .hidden = hidden,
+          .inputs = inputs,
+          .bias = nullptr,
+          .gates = gates};
+}
+
+// The shape of a matrix's strips. They are sparse only if that makes them smaller.
+std::vector<Index> packed_shape(nb::handle weight, Index gates) {
+  const StoredMatrix matrix = read_stored(Tensor(weight, "the weight"), gates);
+  const Index lanes = chosen_set.lanes, width = lanes * Strips::per_lane(matrix.format);
+  const Index strips = gates * ceil_div(matrix.hidden, lanes);
+  const Index length = Strips::vectors(matrix.format, matrix.inputs);
+  const Index vectors = packed_bytes(chosen_set, matrix) / sizeof(float) / lanes;
+  if (vectors < strips * length) return {vectors, 1, width};
+  return {strips, length, width};
+}
+
+// Fills `result` with the strips of a matrix.
+void pack_strips(nb::handle weight, nb::handle biases, nb::handle scales, nb::handle result,
+                 Index gates) {
+  const Tensor bias(biases, "the bias"), scale(scales, "the scale"), out(result, "the strips");
+  StoredMatrix matrix = read_stored(Tensor(weight, "the weight"), gates);
+  matrix.bias = bias.required().shaped({gates * matrix.hidden}).data<float>();
+  matrix.scale = scale.shaped({gates * matrix.hidden}).data<float>();
   if (matrix.format == Format::int8) scale.required();
-  if (out.strips(hidden, inputs, chosen_set.lanes, gates).format != matrix.format)
-    out.fail("have the wrong dtype");
-  pack(chosen_set, matrix, out.result().address());
+  if (out.format() != matrix.format) out.fail("have the wrong dtype");
+  const std::vector<Index> shape = packed_shape(weight, gates);
+  pack(chosen_set, matrix, out.shaped({shape[0], shape[1], shape[2]}).result().address());
 }
 
 void frozen_linear(nb::handle input, nb::handle strips, nb::handle result, int threads) {
@@ -232,6 +247,7 @@ NB_MODULE(_cpu, module) {
            "relu"_a = false, "bfloat16_dots"_a = false);
   define(module, "stack_forward", stack_forward);
   define(module, "stack_backward", stack_backward);
+  define(module, "packed_shape", packed_shape);
   define(module, "pack", pack_strips);
   define(module, "linear", frozen_linear);
   define(module, "loss_forward", masked_forward);
@@ -252,5 +268,4 @@ NB_MODULE(_cpu, module) {
     throw std::invalid_argument("this processor does not run " + name);
   });
   module.def("use_dot_products", [](bool allowed) { dots_allowed = allowed; });
-  module.def("lanes", [] { return chosen_set.lanes; });
 }

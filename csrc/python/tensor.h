@@ -144,11 +144,20 @@ class Tensor {
     return *this ? Lines{line(), rank() > 2 ? stride(-3) : 0, stride(-2), starts} : Lines{};
   }
 
+  // Sparse strips are a single column of vectors, and hold their own sizes.
   Strips strips(Index hidden, Index inputs, Index lanes, Index gates = 3) const {
-    const Format own = format();
-    shaped({gates * ceil_div(hidden, lanes), Strips::vectors(own, inputs),
-            lanes * Strips::per_lane(own)});
-    return {dense().address(), own};
+    const Strips own = {dense().address(), format(), size(1) == 1};
+    const Index count = gates * ceil_div(hidden, lanes),
+                width = lanes * Strips::per_lane(own.format);
+    if (!own.sparse) {
+      shaped({count, Strips::vectors(own.format, inputs), width});
+      return own;
+    }
+    const auto& sizes = *static_cast<const SparseStrips*>(shaped({size(0), 1, width}).address());
+    if (sizes.hidden != hidden || sizes.inputs != inputs || sizes.strips != count)
+      fail("has the wrong shape");
+    shaped({sizes.layout(own.format, lanes).end, 1, width});
+    return own;
   }
 
   [[noreturn]] void fail(const char* problem) const {

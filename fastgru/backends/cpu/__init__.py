@@ -10,7 +10,7 @@ from torch import Tensor, get_num_threads
 
 from fastgru._torch import thread_pool
 from fastgru.backends.cpu.stack import NativeStack, saved_floats
-from fastgru.backends.cpu.strips import Stored, new_strips, one_lane_strips
+from fastgru.backends.cpu.strips import Stored, one_lane_strips
 from fastgru.backends.interface import Call
 from fastgru.backends.loss_interface import Targets, as_rows, new_layer_gradients
 
@@ -37,8 +37,9 @@ def pack(matrix: Stored, gates: int = 3) -> Tensor:
     """A frozen matrix as the strips that this processor reads. A linear layer has one gate."""
     if not extension or not matrix.weight.numel():  # no kernel serves a layer without inputs
         return one_lane_strips(matrix, gates)
-    strips = new_strips(matrix.weight, extension.lanes(), gates)
-    extension.pack(*(part if part is None else part.contiguous() for part in matrix), strips, gates)
+    weight, *rest = (part if part is None else part.contiguous() for part in matrix)
+    strips = matrix.weight.new_empty(extension.packed_shape(weight, gates))
+    extension.pack(weight, *rest, strips, gates)
     return strips
 
 

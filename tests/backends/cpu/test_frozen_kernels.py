@@ -19,6 +19,7 @@ SIZES = {  # batch, input, hidden
     "one row": (1, 33, 101),
     "two rows, units apart": (2, 261, 450),
     "three rows, few inputs": (3, 5, 64),
+    "few units, many inputs": (1, 150, 60),
     "many rows": (43, 70, 83),
 }
 
@@ -35,6 +36,21 @@ def on_both(module, *arguments, **keywords):
         with fastgru.backend(backend):
             results.append(module(*arguments, **keywords))
     return results
+
+
+def pruned(weight, kept, gates=1):
+    """Keeps about this share of the blocks of 8 by 4. Negative weights become -0.0."""
+    units, inputs = len(weight) // gates, weight.shape[1]
+    blocks = torch.rand(gates, units // 8 + 1, inputs // 4 + 1) < kept
+    mask = blocks.repeat_interleave(8, 1).repeat_interleave(4, 2)[:, :units, :inputs]
+    return weight * mask.flatten(0, 1)
+
+
+def pruned_gru(module, kept):
+    for name, weight in module.requires_grad_(False).named_parameters():
+        if name.startswith("weight"):
+            weight.copy_(pruned(weight, kept, gates=3))
+    return module
 
 
 def linear_formula(rows, weight, bias, scale):
@@ -58,11 +74,12 @@ def formula(state, x, h):
     return (1 - z) * (x_n + (x_r + h_r).sigmoid() * h_n).tanh() + z * h
 
 
+@pytest.mark.parametrize("kept", [1, 0.3])
 @pytest.mark.parametrize("sizes", SIZES)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_a_step_follows_the_formula(instruction_set, dot_products, threads, dtype, sizes):
+def test_a_step_follows_the_formula(instruction_set, dot_products, threads, dtype, sizes, kept):
     batch, features, hidden = SIZES[sizes]
-    cell = fastgru.freeze(torch.nn.GRUCell(features, hidden), dtype)
+    cell = fastgru.freeze(pruned_gru(torch.nn.GRUCell(features, hidden), kept), dtype)
     x, h = torch.randn(batch, features), torch.randn(batch, hidden)
     assert cell.state_dict()["frozen_weight_hh"].dtype is dtype
     for found in on_both(cell, x, h):
@@ -84,6 +101,44 @@ def test_a_linear_layer(instruction_set, dot_products, threads, dtype, sizes):
         torch.testing.assert_close(again, stored, rtol=0, atol=0)
 
 
+PRUNED = {  # a matrix, and the most of the dense one's memory that it may take
+    "scattered blocks": (lambda: pruned(torch.randn(203, 517), 0.3), 0.45),
+    "some strips empty": (lambda: pruned(torch.randn(300, 254), 0.01), 0.12),
+    "block-diagonal": (lambda: torch.block_diag(*torch.randn(4, 48, 128)), 0.3),
+    "all zero": (lambda: torch.zeros(130, 130), 0.1),
+}
+
+
+@pytest.mark.parametrize("pattern", PRUNED)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_blocks_of_zeros_are_left_out(instruction_set, dot_products, dtype, pattern):
+    make, share = PRUNED[pattern]
+    outputs, inputs = (weight := make()).shape
+    stored = Stored.of(weight, torch.randn(outputs), dtype)
+    strips, x = cpu.pack(stored, gates=1), torch.randn(8, inputs)
+    whole = cpu.pack(stored._replace(weight=torch.ones_like(stored.weight)), gates=1)
+    assert strips.nbytes <= share * whole.nbytes
+    torch.testing.assert_close(unpack(strips, outputs, inputs, gates=1), stored, rtol=0, atol=0)
+
+    found = cpu.linear(x, strips, outputs)
+    assert_close(found, linear_formula(x, *stored), 1e-6)
+    assert cpu.linear(x[1:2], strips, outputs).equal(found[1:2])
+    x[1, -1] = float("nan")
+    spread = cpu.linear(x, strips, outputs)
+    assert spread[1].isnan().all() and spread[2:].equal(found[2:]) and spread[0].equal(found[0])
+    with pytest.raises(RuntimeError, match="wrong shape"):
+        cpu.linear(x[:, :-1], strips, outputs)
+    with pytest.raises(RuntimeError, match="wrong shape"):
+        cpu.linear(x, strips[:-1], outputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int8], ids=str)
+def test_a_skipped_block_makes_no_nan_of_an_infinity(instruction_set, dtype):
+    stored = Stored.of(torch.block_diag(*torch.randn(4, 48, 128)), torch.randn(192), dtype)
+    x = torch.randn(1, 512).index_fill(1, torch.tensor(0), float("inf"))
+    assert cpu.linear(x, cpu.pack(stored, gates=1), 192)[:, 48:].isfinite().all()
+
+
 def test_a_cell_without_inputs_can_be_frozen():
     cell, x, h = torch.nn.GRUCell(0, 4), torch.zeros(2, 0), torch.randn(2, 4)
     assert_close(fastgru.freeze(cell)(x, h), cell.double()(x.double(), h.double()))
@@ -97,12 +152,12 @@ def test_the_largest_bytes_do_not_saturate(instruction_set, dot_products):
     assert_close(frozen(x, h), cell(x, h), 1e-6)
 
 
-@pytest.mark.parametrize("reset_after", [True, False])
+@pytest.mark.parametrize(("reset_after", "kept"), [(True, 1), (False, 1), (False, 0.3)])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_a_row_is_the_same_to_the_bit_alone_and_frame_by_frame(
-    instruction_set, dot_products, threads, dtype, reset_after
+    instruction_set, dot_products, threads, dtype, reset_after, kept
 ):
-    gru = fastgru.freeze(fastgru.GRU(45, 203, 2, reset_after=reset_after), dtype)
+    gru = fastgru.freeze(pruned_gru(fastgru.GRU(45, 203, 2, reset_after=reset_after), kept), dtype)
     x = torch.randn(6, 19, 45) * torch.logspace(-2, 1, 19).unsqueeze(1)
     output, h_n = gru(x)
     for rows in (slice(0, 1), slice(7, 9), slice(14, 19)):
@@ -147,6 +202,7 @@ def test_drawn_cases(instruction_set, dot_products, monkeypatch, data):
         activation=draw(st.sampled_from(["tanh", "relu"])),
         zoneout=draw(st.sampled_from([0, 0.3])),
     )
+    module = pruned_gru(module, draw(st.sampled_from([1, 0.3])))
     keywords = {
         "hx": torch.randn(module.num_layers * (1 + both_ways), batch, hidden),
         "lengths": torch.randint(steps + 1, (batch,)),

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fastgru
-from tests.backends.cpu.test_frozen_kernels import DTYPES, formula
+from tests.backends.cpu.test_frozen_kernels import DTYPES, formula, pruned_gru
 from tests.oracle import assert_close, stock_loss
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
@@ -68,12 +68,14 @@ def test_scan_and_loss(programs, sizes, threads):
     assert_close(found.split([t.numel() for t in expected]), [t.flatten() for t in expected])
 
 
-@pytest.mark.parametrize("sizes", [(1, 61, 70), (2, 45, 250), (11, 64, 67)])
+@pytest.mark.parametrize(
+    ("sizes", "kept"), [((1, 61, 70), 1), ((2, 45, 250), 1), ((11, 64, 67), 1), ((4, 61, 90), 0.3)]
+)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("processor", "dots"), [("max", 1), ("cortex-a53", 0)])
-def test_frozen_step(programs, sizes, dtype, processor, dots):
+def test_frozen_step(programs, sizes, kept, dtype, processor, dots):
     batch, features, hidden = sizes
-    state = fastgru.freeze(nn.GRUCell(features, hidden), dtype).state_dict()
+    state = fastgru.freeze(pruned_gru(nn.GRUCell(features, hidden), kept), dtype).state_dict()
     x, h = torch.randn(batch, features), torch.randn(batch, hidden)
     keys = [
         f"frozen_{part}_{name}" for name in ("ih", "hh") for part in ("weight", "bias", "scale")
