@@ -9,6 +9,7 @@ from torch.nn.modules import rnn  # users may set `nn.GRU` to ours
 from torch.nn.utils.rnn import PackedSequence
 
 from fastgru import _torch
+from fastgru._torch.weights import cell_weights, flat_weights
 from fastgru.gru.arguments import (
     Options,
     OptionValues,
@@ -150,7 +151,7 @@ class GRUCell(_BeyondStock, rnn.GRUCell):
 
 def describe_gru(module: rnn.GRU) -> tuple[list[Tensor], OptionValues]:
     """Its weights as they are now, and its options."""
-    return _torch.flat_weights(module), (
+    return flat_weights(module), (
         module.bias,
         module.num_layers,
         module.dropout,
@@ -163,7 +164,7 @@ def describe_gru(module: rnn.GRU) -> tuple[list[Tensor], OptionValues]:
 
 
 def describe_cell(module: rnn.GRUCell) -> tuple[list[Tensor], OptionValues]:
-    weights = _torch.cell_weights(module)
+    weights = cell_weights(module)
     if weights[2] is None or weights[3] is None:
         given = [bias for bias in weights[2:] if bias is not None]
         biases = [torch.zeros_like(given[0]) if b is None else b for b in weights[2:] if given]

@@ -84,6 +84,11 @@ def _refuse_if_named(reason: str, requested: str) -> None:
         raise RuntimeError(f"the {requested} backend cannot serve this call: {reason}")
 
 
+def _refuse_gpu_for_frozen(requested: str) -> None:
+    if requested not in _ON_CPU:
+        _refuse_if_named("the weights are frozen for the CPU", requested)
+
+
 def _fall_back(reason: str, requested: str, kind: Kind = Kind.STOCK) -> Route:
     _refuse_if_named(reason, requested)
     return Route("torch", reason, kind=kind)
@@ -132,8 +137,8 @@ def choose_kernel(call: Call, requested: str) -> Choice:
 def choose(call: Call, tensors: Sequence[Tensor], fits_onnx: bool) -> Choice:
     """The route of a GRU call on these tensors. `fits_onnx`: ONNX's operator could serve it."""
     requested = request.name
-    if call.frozen and requested != "torch" and requested not in _ON_CPU:
-        _refuse_if_named("the weights are frozen for the CPU", requested)
+    if call.frozen:
+        _refuse_gpu_for_frozen(requested)
     if fits_onnx and (call.ragged or call.needs_kernel) and _torch.exports_to_onnx():
         choice = Choice(_fall_back(_torch.EXPORTED, requested, Kind.ONNX))
     elif (route := _without_a_kernel_now(call, tensors, requested)) is not None:
@@ -198,8 +203,7 @@ def choose_loss(x: Tensor, *others: Tensor | None) -> str:
 def choose_frozen_linear(x: Tensor) -> str:
     """The backend of a frozen linear layer, whose input is on the CPU."""
     requested = request.name
-    if requested != "torch" and requested not in _ON_CPU:
-        _refuse_if_named("the weights are frozen for the CPU", requested)
+    _refuse_gpu_for_frozen(requested)
     reason = _problem(x.device, x.dtype, requested) or _torch.obstacle((x,))
     return "cpu" if reason is None else _fall_back(reason, requested).backend
 

@@ -12,6 +12,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from fastgru import _torch
+from fastgru._torch.weights import take_weights
 from fastgru.backends import cpu
 from fastgru.conversion import Model, convert, with_base
 from fastgru.freezing import precision
@@ -86,7 +87,7 @@ def _freeze_linear(module: nn.Module, least: torch.dtype, calls: list[Arguments]
     def describe(own: nn.Linear) -> tuple[list[Tensor], None]:
         return [own.weight, torch.zeros(own.out_features) if own.bias is None else own.bias], None
 
-    weights = _torch.take_weights(module, describe, _WEIGHT_HOOKS, FrozenLinear.live_prefixes)
+    weights = take_weights(module, describe, _WEIGHT_HOOKS, FrozenLinear.live_prefixes)
     matrix = Stored(*(weight.to("cpu", torch.float32) for weight in weights))
     module.__class__ = FrozenLinear
     frozen = cast(FrozenLinear, module)
@@ -112,7 +113,7 @@ def _make_frozen(module: nn.Module) -> tuple[Frozen, list[Tensor]]:
     """Give `module` its frozen class, and take its weights out of it."""
     cls = parametrize.type_before_parametrizations(module)
     describe = describe_gru if isinstance(module, rnn.GRU) else describe_cell
-    weights = _torch.take_weights(module.eval(), describe, _WEIGHT_HOOKS, Frozen.live_prefixes)
+    weights = take_weights(module.eval(), describe, _WEIGHT_HOOKS, Frozen.live_prefixes)
     module.__class__ = _frozen_class(cls)
     frozen = cast(Frozen, module)
     frozen._update_options()

@@ -68,8 +68,8 @@ def stack(
         and layout.reset is None
         and all(strips.dtype is not torch.int8 for strips in weights)
     )
+    call = call._replace(bias=True)
     with _in_float32():
         if not fits_stock or _torch.in_transform():
-            call = call._replace(bias=True)
             return reference.stack(call, x, h0, plain, layout, multipliers, roundings)
-        return stock.stack(call._replace(bias=True), x, h0, plain)
+        return stock.stack(call, x, h0, plain)
