@@ -17,6 +17,8 @@ struct fastgru_gru {
 
 namespace {
 
+constexpr Index kMostPlannedSteps = 8;  // more repay describing the call to `forward`
+
 // Dense floats as (outer, rows, width). The core does not write to its input.
 FASTGRU_INLINE Lines lines(const float* data, Index rows, Index width) {
   return {{const_cast<float*>(data), Type::float32, {width, 1}}, rows * width, width};
@@ -139,11 +141,14 @@ fastgru_status fastgru_gru_run(const fastgru_gru* own, int64_t steps, int64_t ro
   const Array arrays[] = {{input, positions * gru.features},
                           {state, gru.layers * rows * width},
                           {output, positions * width}};
-  const Index needed = positions == 1 ? own->one_step_bytes : bytes_of(*own, steps, rows, per_step);
+  const bool planned = own->one_step && !per_step && rows == 1 && steps <= kMostPlannedSteps;
+  const Index needed =
+      planned || positions == 1 ? own->one_step_bytes : bytes_of(*own, steps, rows, per_step);
   if (const fastgru_status status = check_memory(arrays, workspace, needed); status.code)
     return status;
-  if (positions == 1 && own->one_step && !per_step)
-    own->one_step(gru, input, state, output);
+  if (planned)
+    for (Index step = 0; step < steps; ++step)
+      own->one_step(gru, input + step * gru.features, state, output + step * width);
   else
     run(*own, steps, rows, input, state, output, per_step, on_cache_line(workspace.data));
   return kOk;

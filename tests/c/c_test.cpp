@@ -41,7 +41,11 @@ Floats draw_floats(int64_t count, float least, float most) {
 
 fastgru_matrix draw_matrix(std::deque<Floats>& arrays, int64_t rows, int64_t inputs) {
   const float bound = 1 / std::sqrt(inputs);
-  return {.weight = arrays.emplace_back(draw_floats(rows * inputs, -bound, bound)).data(),
+  Floats& weights = arrays.emplace_back(draw_floats(rows * inputs, -bound, bound));
+  const int64_t kept = draw(0, 3) ? inputs : draw(0, inputs);  // the other columns are pruned
+  for (int64_t row = 0; row < rows; ++row)
+    std::fill_n(weights.begin() + row * inputs + kept, inputs - kept, 0.0f);
+  return {.weight = weights.data(),
           .bias = draw(0, 3) ? arrays.emplace_back(draw_floats(rows, -1, 1)).data() : nullptr,
           .round_to = int(draw(FASTGRU_FLOAT32, FASTGRU_INT8))};
 }

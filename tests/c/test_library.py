@@ -115,6 +115,7 @@ def exported(site):
     model["again"] = model["tiny"]
     for index, dtype in enumerate(DTYPES):
         layers = nn.ModuleList([nn.GRU(45, 67), nn.GRUCell(3, 70), nn.Linear(99, 85)])
+        layers[0].weight_hh_l0.data[:, 16:] = 0  # is packed without its blocks of zeros
         model[f"dtype{index}"] = layers = fastgru.freeze(layers, dtype, linear=True)
         assert all(layer.strips[-1].dtype is dtype for layer in layers)
     fastgru.export_c(model, site.folder / "1 model.h")
@@ -140,7 +141,7 @@ def assert_gru_gives_the_bits_of_freeze(site, exported, name, x, **per_step):
     return found[0]
 
 
-@pytest.mark.parametrize("shape", [(1, 1), (300, 1), (7, 3), (4, 70)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1), (5, 1), (300, 1), (7, 3), (4, 70)], ids=str)
 def test_every_exported_module_gives_the_bits_of_freeze(site, exported, shape):
     for name, module in exported[0].named_modules(remove_duplicate=False):
         if isinstance(module, nn.Linear):
