@@ -52,7 +52,9 @@ def test_the_c_interface_passes_its_own_test(programs):
     assert (done.returncode, done.stdout, done.stderr) == (0, "passed\n", "")
 
 
-@pytest.mark.parametrize("sizes", [(1, 1, 70, 33), (9, 13, 5, 3), (5, 23, 31, 50), (3, 2, 9, 250)])
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 70, 33), (9, 13, 5, 3), (5, 23, 31, 50), (3, 2, 9, 250), (9, 2, 3, 21)]
+)
 @pytest.mark.parametrize("threads", [1, 4])
 def test_scan_and_loss(programs, sizes, threads):
     steps, batch, features, hidden = sizes
