@@ -53,12 +53,12 @@ def as_served(route: Route) -> Route:
 
 def _serve(
     operator: Operator,
-    arguments: tuple[Any, ...],
+    arguments: tuple[object, ...],
     input: Tensor | PackedSequence,
     hx: Tensor,
     weights: Sequence[Tensor],
     options: OptionValues,
-) -> Any:
+) -> object:
     """The operator's results, or None where PyTorch's code is to run as it is."""
     try:
         plan, _ = plan_of(input, hx, weights, options)
@@ -77,18 +77,18 @@ def _serve(
     return None
 
 
-def _dense(*arguments: Any) -> Any:
+def _dense(*arguments: Any) -> object:
     x, hx, weights, *settings = arguments
     return _serve(_DENSE, arguments, x, hx, weights, (*settings, *_STOCK_STEP))
 
 
-def _packed(*arguments: Any) -> Any:
+def _packed(*arguments: Any) -> object:
     x, sizes, hx, weights, *settings = arguments
     packed = PackedSequence._make((x, sizes, None, None))
     return _serve(_PACKED, arguments, packed, hx, weights, (*settings, False, *_STOCK_STEP))
 
 
-def _cell(*arguments: Any) -> Any:
+def _cell(*arguments: Any) -> object:
     weights = [weight for weight in arguments[2:] if weight is not None]
     options = cell_options(len(weights), True, "tanh")
     return _serve(_CELL, arguments, arguments[0], arguments[1], weights, options)
