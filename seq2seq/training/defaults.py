@@ -145,7 +145,7 @@ def _is_glossary(pairs: list[Pair]) -> bool:
 def epochs(count: int, settings: Settings) -> int:
     """More for a small corpus, which takes few steps in each unless made-up stems enlarge it."""
     if settings.made_up:
-        return LEAST_EPOCHS
+        return 5 if count < _FEW_STEMS else 10
     steps = min(5000, 400 + 3 * count // 2)
     return max(LEAST_EPOCHS, min(_MOST_EPOCHS, steps // math.ceil(count / settings.batch_size)))
 

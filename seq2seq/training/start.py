@@ -106,7 +106,7 @@ def prepare(request: Request, stack: ExitStack) -> Start:
     epochs = request.epochs
     if not (epochs or request.minutes):
         epochs = defaults.epochs(len(pairs), settings)
-        epochs = max(defaults.LEAST_EPOCHS, epochs // 4) if parent else epochs
+        epochs = max(min(epochs, defaults.LEAST_EPOCHS), epochs // 4) if parent else epochs
     record = Record(request.digest, epochs, request.minutes)
     return Start(settings, codec, record, inherited=parent.model.state_dict() if parent else None)
 
