@@ -28,6 +28,7 @@ def python_for(platform, folder, *options):
 
 def build(folder, **settings):
     settings |= {"FASTGRU_ZIG": "ON", "CMAKE_BUILD_TYPE": "Release"}
+    settings["CMAKE_SHARED_LINKER_FLAGS"] = "-s"  # like the extension, to share its libc++
     defines = [f"-D{name}={value}" for name, value in settings.items()]
     defines += [f"-DPython_EXECUTABLE={sys.executable}", "-GNinja"]
     run("cmake", "-S", ROOT / "csrc", "-B", folder, *defines)
