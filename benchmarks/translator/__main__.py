@@ -1,6 +1,6 @@
 """The translator's figures, through its own commands.
 
-    export SEQ2SEQ_DATA=DIR        # holds g2p/, multi30k/ and tatoeba/
+    export SEQ2SEQ_DATA=DIR        # holds g2p/, inflection/, multi30k/, spelling/ and tatoeba/
     python -m benchmarks.translator all
     python -m benchmarks.translator quality multi30k --minutes 5 --out MODEL
     python -m benchmarks.translator speed MODEL --joeynmt PACKAGES
@@ -16,15 +16,16 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.translator.page import write_page
+from benchmarks.translator.page import COPYING, write_page
 from benchmarks.translator.quality import CORPORA, quality
 from benchmarks.translator.runs import ROOT, machine
 from benchmarks.translator.speed import speed
 
 RESULTS = ROOT / "benchmarks" / "results"
-MINUTES = {"multi30k": 5, "fra": 5, "dates": 0.25, "digits": 0.25}
+MINUTES: dict[str, float | None] = {"multi30k": 5, "fra": 5, "dates": 0.25, "digits": 0.25}
 MINUTES |= {"g2p-fre": 1.75, "g2p-dut": 1.75, "g2p-kor": 1.75}
-"""What `all` runs."""
+MINUTES |= dict.fromkeys(COPYING)
+"""What `all` runs. None stands for the default number of epochs."""
 
 
 def parser() -> argparse.ArgumentParser:

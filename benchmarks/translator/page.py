@@ -20,6 +20,11 @@ WORDS = {
     "dates": "dates to ISO form",
     "digits": "digits to words",
 }
+COPYING = {
+    f"{language}-{size}": f"{language.title()} inflection, from {rows} rows"
+    for size, rows in (("low", "100"), ("medium", "1,000"))
+    for language in ("german", "spanish", "turkish")
+} | {"spelling": "historical German spelling, by row"}
 
 
 def write_page(results: Path, page: Path) -> None:
@@ -28,6 +33,7 @@ def write_page(results: Path, page: Path) -> None:
         for path in results.glob("translator-*.json")
     }
     sections = {"sentences": _sentences(records), "words": _words(records)}
+    sections["copying"] = _copying(records)
     if "paragraph_bleu" in records.get("fra-5min", {}):
         sections |= _french(records["fra-5min"])
     if "speed" in records:
@@ -67,6 +73,15 @@ def _words(records: dict[str, Any]) -> str:
     if len(sounds := [share for key, share in wrong.items() if key.startswith("g2p")]) == 3:
         rows.insert(3, ["the mean of the three", "", f"{mean(sounds):.1f}%", ""])
     return table(["task", "seconds", "wrong", "commit"], rows)
+
+
+def _copying(records: dict[str, Any]) -> str:
+    rows = [
+        [title, f"{record['cased']['exact_match']['score']:.1f}%"]
+        for key, title in COPYING.items()
+        if (record := records.get(key))
+    ]
+    return table(["task", "right"], rows)
 
 
 def _french(record: dict[str, Any]) -> dict[str, str]:

@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 
 def data(*parts: str) -> Path:
     if "SEQ2SEQ_DATA" not in os.environ:
-        sys.exit("set SEQ2SEQ_DATA to the folder that holds g2p/, multi30k/ and tatoeba/")
+        sys.exit("set SEQ2SEQ_DATA to the folder of corpora that docs/scores.md describes")
     return Path(os.environ["SEQ2SEQ_DATA"], *parts)
 
 
