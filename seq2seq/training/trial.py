@@ -17,8 +17,8 @@ from seq2seq.training.progress import rate_at
 from seq2seq.training.step import Step
 from seq2seq.translator import Translator
 
-LEAST_PAIRS_SEEN, LEAST_MINUTES = 15_000, 0.5
-"""In a shorter run, the trial would take more than a tenth."""
+LEAST_PAIRS_SEEN, LEAST_MINUTES = 40_000, 0.5
+"""In a shorter run, the trial would take more than about a tenth."""
 _STEPS, _MOST_PAIRS, _HELD_OUT = 150, 2000, 100
 _SMALL_MODEL: dict[str, Any] = {"embedding": 64, "hidden": 96, "batch_size": 16, "rate": 0.01}
 _CLEARLY_LOWER = 0.7  # a close result goes to subwords, which train faster and have slots
