@@ -14,5 +14,5 @@ fastgru_status fastgru_find(const fastgru_model* model, const char* name, fastgr
     if (std::strcmp(model->modules[i].name, name) == 0) return *module = model->modules[i], kOk;
   }
   return {FASTGRU_NOT_FOUND,
-          "the model has no such module; linear layers are there only after freeze(linear=True)"};
+          "the model has no such module; freeze(linear=True) adds nn.Linear, but no subclass of it"};
 }

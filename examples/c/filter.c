@@ -13,9 +13,11 @@ static void check(fastgru_status status) {
 }
 
 int main(int argc, char** argv) {
-  FILE* in = argc == 3 ? fopen(argv[1], "rb") : NULL;
-  FILE* out = in ? fopen(argv[2], "wb") : NULL;
-  if (!out) return fputs("usage: filter INPUT OUTPUT\n", stderr), 1;
+  if (argc != 3) return fputs("usage: filter INPUT OUTPUT\n", stderr), 1;
+  FILE* in = fopen(argv[1], "rb");
+  if (!in) return perror(argv[1]), 1;
+  FILE* out = fopen(argv[2], "wb");
+  if (!out) return perror(argv[2]), 1;
 
   fastgru_module module;
   fastgru_gru* gru;

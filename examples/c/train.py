@@ -28,4 +28,6 @@ for _ in range(500):
 
 frozen = fastgru.freeze(model, linear=True)
 fastgru.export_c(frozen, "pedal.h")
-print(f"wrote pedal.h; the loss is {loss:.1e}")
+note = 0.5 * torch.sin(torch.arange(48000) * (2 * torch.pi * 440 / 48000))
+note.numpy().tofile("in.raw")
+print(f"wrote pedal.h and a second of samples, in.raw; the loss is {loss:.1e}")

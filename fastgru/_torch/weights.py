@@ -1,4 +1,4 @@
-"""Reads and removes a module's weights, through its private attributes."""
+"""Reads and removes a module's weights, and finds its hooks, through its private attributes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -52,3 +52,7 @@ def cell_weights(cell: Any) -> list[Any]:
         return [own["weight_ih"], own["weight_hh"], own["bias_ih"], own["bias_hh"]]
     except KeyError:  # pruned or parametrized; attribute access is slow, so it comes second
         return [cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh]
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or module._forward_hooks)

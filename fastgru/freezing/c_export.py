@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import rnn
 
+from fastgru._torch.weights import has_forward_hooks
 from fastgru.freezing.linear import FrozenLinear
-from fastgru.freezing.modules import Frozen
+from fastgru.freezing.modules import Frozen, FrozenGRU, FrozenGRUCell
 from fastgru.freezing.storage import Stored
 
 FORMAT = 1  # which `fastgru_find` checks
+_FORWARDS = (FrozenGRU.forward, FrozenGRUCell.forward, FrozenLinear.forward)
 
 
 def export_c(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -30,6 +32,11 @@ def export_c(model: nn.Module, path: str | os.PathLike[str]) -> None:
     definitions, entries = [], []
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, Frozen | FrozenLinear):
+            if has_forward_hooks(module) or getattr(module.forward, "__func__", 0) not in _FORWARDS:
+                raise TypeError(
+                    f"{name or 'this module'} has a forward or forward hooks of its own, which C "
+                    "would not run: export a plain module with its weights, and write the rest in C"
+                )
             if module not in specs:
                 specs[module] = f"{variable}_{len(specs)}"
                 definitions += _definitions(module, specs[module])

@@ -118,11 +118,25 @@ def test_it_compiles_exports_and_maps():
     assert_close(torch.vmap(frozen)(x), frozen(x), 1e-6)
 
 
+class Amplified(nn.GRU):
+    def forward(self, input):
+        return super().forward(10 * input)
+
+
+def hooked(register):
+    layer = frozen_linear(None)
+    register(layer, print)
+    return layer
+
+
 @pytest.mark.parametrize(
     ("modules", "words"),
     [
         ({"encoder": nn.GRU(1, 1)}, "encoder is not frozen"),
         ({"head": nn.Linear(1, 1)}, "holds no frozen"),
+        ({"gru": fastgru.freeze(Amplified(1, 1))}, "gru has a forward"),
+        ({"head": hooked(nn.Module.register_forward_pre_hook)}, "head has a forward"),
+        ({"head": hooked(nn.Module.register_forward_hook)}, "head has a forward"),
         ({"a\0b": frozen_linear(None)}, "rename"),
     ],
 )
