@@ -23,6 +23,7 @@ from seq2seq.models import decoder_input
 from seq2seq.models.textbook import TextbookModel
 from seq2seq.training.optimiser import Optimiser
 from seq2seq.training.step import GraphedStep, Step
+from tests import card
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
@@ -217,6 +218,8 @@ def test_the_recipe_on_tatoeba(real_data, device):
     data, source, target = load_data_nmt(64, 10, path=real_data / "tatoeba/fra.txt")
     net = network(source, target, dropout=0.1)
     train_seq2seq(net, data, 0.005, 300, target, device, progress=False)
+    if device == "cuda" and card.SIMULATED:
+        pytest.xfail("search needs the card's numbers to find its way")
     sentences = ["Go.", "i lost .", "I'm home."]
     translations = [predict_seq2seq(net, text, source, target, 10, device)[0] for text in sentences]
     assert translations == ["va !", "j'ai perdu .", "je suis chez moi ."]
